@@ -1,0 +1,165 @@
+"""A Numba type for 32 float32 lanes, loaded from and stored to any float format.
+
+Numba has no half floats on the CPU, and its loops vectorise only when LLVM feels like it. These
+intrinsics emit vector instructions directly; LLVM splits them to fit the machine's registers.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 32
+FLOAT32, FLOAT16, BFLOAT16 = range(3)
+FORMATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+
+_I32 = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_WORDS = ir.VectorType(_I32, LANES)
+_PAIRS = ir.VectorType(_I32, LANES // 2)
+_IN_MEMORY = {FLOAT32: _FLOATS, FLOAT16: ir.VectorType(ir.HalfType(), LANES), BFLOAT16: _PAIRS}
+
+# Two bfloat16s share a word, and a shift or a mask widens each. So lanes loaded beside bfloat16
+# data hold the even elements and then the odd ones, which saves a shuffle in and out.
+_EVEN_THEN_ODD = [*range(0, LANES, 2), *range(1, LANES, 2)]
+_INTERLEAVED = [_EVEN_THEN_ODD.index(lane) for lane in range(LANES)]
+
+
+class Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Vector")
+
+
+vector = Vector()
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Vector) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(list(lanes)))
+
+
+def _halves(builder: Any, value: Any) -> list[Any]:
+    half = value.type.count // 2
+    return [_shuffle(builder, value, value, range(at, at + half)) for at in (0, half)]
+
+
+def _widen(builder: Any, stored: Any, format: int) -> Any:
+    if format == BFLOAT16:
+        even, odd = builder.shl(stored, _PAIRS(16)), builder.and_(stored, _PAIRS(-0x10000))
+        return builder.bitcast(_shuffle(builder, even, odd, range(LANES)), _FLOATS)
+    return builder.fpext(stored, _FLOATS) if format == FLOAT16 else stored
+
+
+def _narrow(builder: Any, value: Any, format: int) -> Any:
+    if format == BFLOAT16:
+        # Round to nearest, ties to even. A NaN survives because its low bits are clear: see `load`.
+        bits = builder.bitcast(value, _WORDS)
+        is_odd = builder.and_(builder.lshr(bits, _WORDS(16)), _WORDS(1))
+        even, odd = _halves(builder, builder.add(builder.add(bits, _WORDS(0x7FFF)), is_odd))
+        return builder.or_(builder.lshr(even, _PAIRS(16)), builder.and_(odd, _PAIRS(-0x10000)))
+    return builder.fptrunc(value, _IN_MEMORY[format]) if format == FLOAT16 else value
+
+
+def _access(
+    builder: Any, format: int, address: Any, index: Any, count: Any, stored: Any = None
+) -> Any:
+    """Read, or write `stored`. A part of a vector goes through the stack, to stay in bounds."""
+    itemsize = 4 if format == FLOAT32 else 2
+    kind = _IN_MEMORY[format]
+    base = builder.inttoptr(address, cgutils.voidptr_t)
+    pointer = builder.gep(base, [builder.mul(index, index.type(itemsize))])
+    pointer = builder.bitcast(pointer, kind.as_pointer())
+    if count is None:
+        if stored is None:
+            return builder.load(pointer, align=1)
+        return builder.store(stored, pointer, align=1)
+    spare = cgutils.alloca_once(builder, kind)
+    builder.store(kind(None) if stored is None else stored, spare)
+    destination, source = (spare, pointer) if stored is None else (pointer, spare)
+    cgutils.raw_memcpy(builder, destination, source, count, itemsize)
+    return builder.load(spare)
+
+
+@intrinsic(prefer_literal=True)
+def load(typer: Any, format: Any, beside: Any, address: Any, index: Any, count: Any) -> Any:
+    """Elements from `index` on: all lanes if `count` is None, else `count` and then zeros.
+
+    `beside` is the format of the kernel's output, which sets the order of the lanes.
+    """
+    source, order = format.literal_value, beside.literal_value
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        part = None if count == types.none else args[4]
+        value = _widen(builder, _access(builder, source, args[2], args[3], part), source)
+        if source != BFLOAT16 and order == BFLOAT16:
+            is_nan = builder.fcmp_unordered("uno", value, value)
+            value = builder.select(is_nan, _FLOATS(float("nan")), value)
+            return _shuffle(builder, value, value, _EVEN_THEN_ODD)
+        if source == BFLOAT16 and order != BFLOAT16:
+            return _shuffle(builder, value, value, _INTERLEAVED)
+        return value
+
+    return vector(format, beside, types.int64, types.int64, count), emit
+
+
+@intrinsic(prefer_literal=True)
+def store(typer: Any, format: Any, address: Any, index: Any, count: Any, value: Any) -> Any:
+    """Round and write all lanes if `count` is None, else the first `count` elements."""
+    target = format.literal_value
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        part = None if count == types.none else args[3]
+        _access(builder, target, args[1], args[2], part, _narrow(builder, args[4], target))
+
+    return types.void(format, types.int64, types.int64, count, vector), emit
+
+
+@intrinsic
+def splat(typer: Any, scalar: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first = builder.insert_element(_FLOATS(None), args[0], _I32(0))
+        return _shuffle(builder, first, first, [0] * LANES)
+
+    return vector(types.float32), emit
+
+
+@intrinsic
+def total(typer: Any, value: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = args[0]
+        while lanes.type.count > 1:
+            lanes = builder.fadd(*_halves(builder, lanes))
+        return builder.extract_element(lanes, _I32(0))
+
+    return types.float32(vector), emit
+
+
+def _define_operator(operators: tuple[Callable[..., Any], ...], instruction: str) -> None:
+    @intrinsic
+    def apply(typer: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return getattr(builder, instruction)(*args, flags=["contract"])
+
+        return vector(vector, vector), emit
+
+    def implement(left, right):  # type: ignore[no-untyped-def]  # Numba matches it to the lambda
+        return (lambda left, right: apply(left, right)) if left == right == vector else None
+
+    for each in operators:
+        overload(each)(implement)
+
+
+_define_operator((operator.add, operator.iadd), "fadd")
+_define_operator((operator.mul, operator.imul), "fmul")

@@ -1,0 +1,1 @@
+"""Which implementation runs: the registry, selection, and the record of what ran."""

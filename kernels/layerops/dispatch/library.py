@@ -1,0 +1,46 @@
+"""Registers an op with torch.library, so that tracers and autograd see through raw pointers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from layerops.spec import Spec
+
+
+def register(spec: Spec, run: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.ops.layerops.<name>`: forward by `run`, gradients by the reference."""
+
+    def packed(function: Callable[..., Any]) -> Callable[..., Any]:
+        # A compiler relies on the fake's strides, whichever implementation runs later.
+        return lambda *args: tree_map(Tensor.contiguous, function(*args))
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in inputs))
+        ctx.constants = [None if isinstance(arg, Tensor) else arg for arg in inputs]
+
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        args = [c if t is None else t for t, c in zip(ctx.saved_tensors, ctx.constants)]
+        wanted = [index for index, needed in enumerate(ctx.needs_input_grad) if needed]
+
+        def forward(*leaves: Tensor) -> list[Tensor]:
+            given = dict(zip(wanted, leaves))
+            return tree_leaves(spec.reference(*(given.get(i, arg) for i, arg in enumerate(args))))
+
+        pull_back = torch.func.vjp(forward, *(args[index] for index in wanted))[1]
+        gradients = dict(zip(wanted, pull_back(list(incoming))))
+        return tuple(gradients.get(index) for index in range(len(ctx.needs_input_grad)))
+
+    def fake(*args: Any) -> Any:
+        spec.validate(*args)
+        return spec.reference(*args)
+
+    schema = torch.library.infer_schema(spec.reference, mutates_args=())
+    op = torch.library.custom_op(
+        f"layerops::{spec.name}", packed(run), mutates_args=(), schema=schema
+    )
+    op.register_fake(packed(fake))
+    op.register_autograd(backward, setup_context=save)
+    return op

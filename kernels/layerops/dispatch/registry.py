@@ -1,0 +1,39 @@
+"""Every op, found from the folders under `layerops.ops`."""
+
+import difflib
+import importlib
+import pkgutil
+from contextlib import AbstractContextManager
+
+import layerops.ops
+from layerops.dispatch import scope
+from layerops.dispatch.op import Op
+
+OPS = {
+    spec.name: Op(spec, folder.name)
+    for folder in pkgutil.iter_modules(layerops.ops.__path__, "layerops.ops.")
+    if folder.ispkg
+    for spec in importlib.import_module(f"{folder.name}.spec").SPECS
+}
+
+
+def find(name: str) -> Op:
+    if name in OPS:
+        return OPS[name]
+    close = difflib.get_close_matches(name.lower(), OPS, n=1)
+    mend = f"did you mean {close[0]!r}?" if close else f"the ops are {', '.join(sorted(OPS))}"
+    raise ValueError(f"unknown op {name!r}; {mend}")
+
+
+def use(**choices: scope.Choice) -> AbstractContextManager[None]:
+    """Inside the block, in this thread or task, run each op by the implementation given.
+
+    That is "reference", "compiled", "numba", "triton" or a callable; None restores the default.
+    """
+    for name, choice in choices.items():
+        op = find(name)
+        if isinstance(choice, str):
+            op.require(choice)
+        elif choice is not None and not callable(choice):
+            raise TypeError(f"{name} takes an implementation's name or a callable, not {choice!r}")
+    return scope.extended(choices)

@@ -1,0 +1,1 @@
+"""AWQ: 4-bit weights with a scale and a zero point for each group."""
