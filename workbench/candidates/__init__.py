@@ -1,0 +1,1 @@
+"""A kernel from a function, module, cell or file, frozen with its source."""

@@ -1,0 +1,87 @@
+"""Rebuilds a snapshot, inside the worker."""
+
+import ast
+import difflib
+import importlib
+import inspect
+import linecache
+import pickle
+import sys
+import types
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from typing import Any
+
+from workbench.candidates.snapshot import Snapshot
+from workbench.errors import CouldNotRun
+from workbench.tracebacks import describe, is_users_file
+
+_frozen: dict[str, str] = {}
+_OWN_PATH = list(sys.path)
+_OWN_MODULES = set(sys.modules)
+
+
+class _FrozenLoader(SourceFileLoader):
+    """Runs a module as it was when submitted. Bytecode on disk can miss a quick edit."""
+
+    def get_code(self, fullname: str) -> types.CodeType:
+        text = _frozen.get(self.path) or self.get_source(fullname) or ""
+        return compile(text, self.path, "exec", dont_inherit=True)
+
+
+class _FrozenFinder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path)
+        if spec and type(spec.loader) is SourceFileLoader and is_users_file(spec.origin or ""):
+            spec.loader = _FrozenLoader(name, spec.origin or "")
+        return spec
+
+
+sys.meta_path.insert(sys.meta_path.index(PathFinder), _FrozenFinder)
+
+
+def forget_user_code() -> None:
+    """So that no job sees an earlier job's modules, or their state."""
+    for name in sys.modules.keys() - _OWN_MODULES:
+        spec = getattr(sys.modules[name], "__dict__", {}).get("__spec__")
+        if isinstance(getattr(spec, "loader", None), _FrozenLoader):
+            del sys.modules[name]
+    for filename in _frozen:
+        linecache.cache.pop(filename, None)
+    _frozen.clear()
+    sys.path[:] = _OWN_PATH
+    importlib.invalidate_caches()
+
+
+def load(snapshot: Snapshot) -> Any:
+    # The user's folders come first, as in their own process; installed ones keep their order.
+    new = [folder for folder in snapshot.search_path if folder not in sys.path]
+    sys.path[:0] = new
+    _frozen.update(snapshot.files)
+    for filename, text in snapshot.files.items():
+        linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    try:
+        if snapshot.pickled is not None:
+            return pickle.loads(snapshot.pickled)
+        namespace = _run_chunks(snapshot)
+    except (Exception, SystemExit) as error:
+        raise CouldNotRun(f"{snapshot.name} does not load: {describe(error)}") from None
+    if not callable(namespace.get(snapshot.name)):
+        functions = [name for name, value in namespace.items() if inspect.isfunction(value)]
+        close = difflib.get_close_matches(snapshot.name, functions, n=5, cutoff=0)
+        mend = f"it has {', '.join(close)}" if close else "it defines none"
+        raise CouldNotRun(f"{snapshot.path} has no function {snapshot.name!r}; {mend}")
+    return namespace[snapshot.name]
+
+
+def _run_chunks(snapshot: Snapshot) -> dict[str, Any]:
+    module = types.ModuleType(snapshot.module)
+    module.__package__ = snapshot.module.rpartition(".")[0]
+    if snapshot.path:
+        module.__file__ = snapshot.path
+    sys.modules[module.__name__] = module
+    for chunk in snapshot.chunks:
+        tree = ast.increment_lineno(ast.parse(chunk.text, chunk.filename), chunk.line - 1)
+        exec(compile(tree, chunk.filename, "exec", dont_inherit=True), vars(module))
+    return vars(module)

@@ -1,0 +1,66 @@
+"""Pickles what has no standalone source: lambdas, closures, and modules with their weights."""
+
+import contextlib
+import inspect
+import io
+import linecache
+import sys
+import types
+from typing import Any
+
+import cloudpickle
+
+from workbench.tracebacks import is_users_file
+
+_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+
+
+def _rebuild_triton(function: types.FunctionType, options: dict[str, Any]) -> Any:
+    import triton
+
+    return triton.jit(function, **options)
+
+
+def _rebuild_compiled(function: types.FunctionType) -> Any:
+    import torch
+
+    return torch.compile(function)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Takes the user's code by value, as it is in memory, and notes the text it came from."""
+
+    def __init__(self, file: io.BytesIO, undo: contextlib.ExitStack) -> None:
+        super().__init__(file)
+        self.files: dict[str, str] = {}
+        self._undo = undo
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value).__name__ == "JITFunction":  # It holds a lock, and needs its source.
+            options = {name: getattr(value, name) for name in _JIT_OPTIONS}
+            if is_users_file(value.fn.__code__.co_filename):
+                return _rebuild_triton, (value.fn, options)
+            return getattr, (sys.modules[value.__module__], value.__name__)
+        if inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable"):
+            return _rebuild_compiled, (value._torchdynamo_orig_callable,)
+        if inspect.isfunction(value) and is_users_file(filename := value.__code__.co_filename):
+            self.files[filename] = "".join(linecache.getlines(filename))
+        if inspect.isfunction(value) or inspect.isclass(value):
+            self._take_by_value(sys.modules.get(value.__module__))
+        return super().reducer_override(value)
+
+    def _take_by_value(self, module: types.ModuleType | None) -> None:
+        path = getattr(module, "__file__", None) or ""
+        if not (module and path.endswith(".py") and is_users_file(path)):
+            return
+        if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)
+            self._undo.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+def dump(value: Any) -> tuple[bytes, dict[str, str]]:
+    file = io.BytesIO()
+    with contextlib.ExitStack() as undo:
+        pickler = _Pickler(file, undo)
+        pickler.dump(value)
+    return file.getvalue(), pickler.files

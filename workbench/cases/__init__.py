@@ -1,0 +1,1 @@
+"""Inputs: shapes, layouts, values and captured activations."""

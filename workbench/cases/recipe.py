@@ -1,0 +1,66 @@
+"""A case: the short recipe from which a worker builds the same inputs every time."""
+
+import ast
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.errors import UsageError
+
+_DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16"}
+
+
+def dtype_name(dtype: Any) -> str:
+    name = str(dtype).lower().removeprefix("torch.")
+    return _DTYPE_NAMES.get(name, name)
+
+
+@dataclass(frozen=True)
+class Case:
+    """As text: "float16 rows=3 width=577 values=wide". What is left out takes its usual value."""
+
+    dtype: str = ""
+    settings: tuple[tuple[str, Any], ...] = ()  # The op's dimensions and options.
+    values: str = "normal"
+    weights: str = "usual"
+    layout: str = "contiguous"
+    rank: int = 2  # Of an input whose leading dimensions are free.
+    seed: int = 0
+    config: int = 0  # Of an autotuned kernel on a fake GPU.
+
+    def __getitem__(self, name: str) -> Any:
+        return dict(self.settings)[name]
+
+    def changed(self, **changes: Any) -> "Case":
+        own = {name: changes.pop(name) for name in _DEFAULTS.keys() & changes.keys()}
+        return dataclasses.replace(self, **own, settings=(*(dict(self.settings) | changes).items(),))
+
+    def __str__(self) -> str:
+        unusual = [
+            (name, getattr(self, name))
+            for name, default in _DEFAULTS.items()
+            if name != "dtype" and getattr(self, name) != default
+        ]
+        words = (f"{name}={value}" for name, value in (*self.settings, *unusual))
+        return " ".join([self.dtype, *words]).strip()
+
+    @classmethod
+    def parse(cls, text: "str | Case") -> "Case":
+        if isinstance(text, Case):
+            return text
+        changes: dict[str, Any] = {}
+        for word in text.replace(",", " ").split():
+            name, equals, value = word.partition("=")
+            if not equals or name == "dtype":
+                changes["dtype"] = dtype_name(value or name)
+            elif isinstance(_DEFAULTS.get(name), str):
+                changes[name] = value.lower()
+            else:
+                try:
+                    changes[name] = ast.literal_eval(value.capitalize())
+                except (ValueError, SyntaxError):
+                    raise UsageError(f"in the case {text!r}, {name} must be a number") from None
+        return cls().changed(**changes)
+
+
+_DEFAULTS = {f.name: f.default for f in dataclasses.fields(Case) if f.name != "settings"}

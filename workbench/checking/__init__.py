@@ -1,0 +1,1 @@
+"""The verdict, shrinking and diagnosis."""

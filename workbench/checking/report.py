@@ -1,0 +1,135 @@
+"""What a check found, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from workbench.cases.recipe import Case
+from workbench.plain_data import to_json, to_plain
+
+Status = Literal["passed", "failed", "could_not_run"]
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    """`error` and `allowed` are in the rule's units, for the output nearest its limit."""
+
+    case: Case
+    status: Literal["passed", "failed", "skipped"]
+    kind: str = ""
+    detail: str = ""
+    output: str = ""
+    error: float | None = None
+    allowed: float | None = None
+    elements: int = 0
+    identical: int = 0  # Elements with the reference's very bits.
+    program: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Cause:
+    """What the fault looks like, and the observation that says so."""
+
+    name: str
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    first: CaseResult
+    smallest: CaseResult
+    causes: tuple[Cause, ...] = ()
+    inputs: dict[str, str] = field(default_factory=dict)  # Of the smallest case.
+    test: str = ""
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    """One real compilation for a fake GPU's chip."""
+
+    name: str
+    variant: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    warps: int
+    ir: dict[str, str]
+
+
+@dataclass
+class Observations:
+    """What a fake device saw while the candidate ran."""
+
+    kernels: list[CompiledKernel] = field(default_factory=list)
+    programs: int = 0
+    mocked_calls: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+@dataclass(repr=False)
+class CheckReport:
+    op: str
+    candidate: str
+    target: str
+    ran_on: str = ""
+    backward: bool = False
+    planned: int = 0
+    results: list[CaseResult] = field(default_factory=list)
+    failure: Failure | None = None
+    reason: str = ""  # Why there is no verdict.
+    repeats: bool | None = None
+    batch_invariant: bool | None = None
+    observations: Observations = field(default_factory=Observations)
+    printed: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    finished: bool = False
+
+    @property
+    def status(self) -> Status:
+        if self.failure:
+            return "failed"
+        ran = any(result.status == "passed" for result in self.results)
+        return "passed" if self.finished and ran and not self.reason else "could_not_run"
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    @property
+    def identical_share(self) -> float | None:
+        """Of the elements judged, the share that match the reference bit for bit."""
+        elements = sum(result.elements for result in self.results)
+        return sum(result.identical for result in self.results) / elements if elements else None
+
+    def with_status(self, status: str) -> list[CaseResult]:
+        return [result for result in self.results if result.status == status]
+
+    def assert_passed(self) -> None:
+        __tracebackhide__ = True
+        if not self.passed:
+            raise AssertionError(str(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        return to_plain(self)
+
+    def to_json(self) -> str:
+        return to_json(self)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return f"<{self.status}: {self.candidate} as {self.op} on {self.target}>"
+
+    def __str__(self) -> str:
+        from workbench.views.check_text import check_text
+
+        return check_text(self)
+
+    def _repr_html_(self) -> str:
+        from workbench.views.html import check_html
+
+        return check_html(self)

@@ -1,0 +1,1 @@
+"""Real and fake devices: what each is, and its emulation."""

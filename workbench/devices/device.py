@@ -1,0 +1,86 @@
+"""A device as a job sees it. This base class is a real one; fake ones extend it."""
+
+import contextlib
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from workbench.checking.report import Observations
+from workbench.devices.targets import Target
+
+
+@dataclass(frozen=True)
+class Debugging:
+    """Which program's `print` and `breakpoint()` are live."""
+
+    program: tuple[int, ...]
+
+
+@dataclass
+class Device:
+    target: Target
+    place: torch.device  # Where tensors really live.
+    observations: Observations = field(default_factory=Observations)
+    exhaustive: bool = False
+    debugging: Debugging | None = None
+    config: int = 0  # Which of an autotuned kernel's configurations runs,
+    config_count: int = 1  # and how many of them the candidate has shown.
+
+    has_values = True
+
+    def describe(self) -> str:
+        if self.place.type == "cpu":
+            return f"{_processor_name()}, {torch.get_num_threads()} threads"
+        module = torch.get_device_module(self.place)
+        return getattr(module, "get_device_name", str)(self.place)
+
+    def start_job(self, exhaustive: bool = False, debugging: Debugging | None = None) -> None:
+        self.observations = Observations()
+        self.exhaustive, self.debugging = exhaustive, debugging
+        self.config, self.config_count = 0, 1
+
+    def lacks(self, dtype: torch.dtype) -> bool:
+        return False
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.device.type == self.place.type
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds all of the candidate's code."""
+        yield
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        if self.place.type not in ("cpu", "meta"):
+            torch.accelerator.synchronize(self.place)
+
+    def is_healthy(self) -> bool:
+        """After an illegal access, a GPU refuses all work until its process ends."""
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return False
+        return True
+
+
+def _processor_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _installed_versions() -> Iterator[tuple[str, str]]:
+    for package in ("kernel-workbench", "torch", "numba", "triton"):
+        with contextlib.suppress(PackageNotFoundError):
+            yield package, version(package)
+
+
+VERSIONS = dict(_installed_versions())

@@ -1,0 +1,59 @@
+"""Turns a target into a device, inside the worker."""
+
+from importlib.util import find_spec
+
+import torch
+
+from workbench.devices.device import Device
+from workbench.devices.targets import Target, fake_names, unknown_target
+from workbench.errors import UsageError
+from workbench.workers.channel import Channel
+
+
+def best_real_target(*_: object) -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return "cpu"
+    return "rocm" if torch.version.hip else accelerator.type
+
+
+def _open_real(target: Target) -> Device:
+    family, _, index = target.name.partition(":")
+    fake = f"fake:{family}"
+    if family not in ("cpu", best_real_target()):
+        if fake in fake_names():
+            raise UsageError(
+                f"this machine has no {family} device that torch can use; "
+                f"to check without one, use the target {fake!r}"
+            )
+        try:
+            torch.device(family)
+        except RuntimeError:
+            raise unknown_target(target.name) from None
+        raise UsageError(f"this machine has no {family} device; workbench.FakeDevice can fake one")
+    if index and not index.isdigit():
+        raise unknown_target(target.name)
+    if family == "cpu":
+        return Device(target, torch.device("cpu"))
+    if int(index or 0) >= (count := torch.accelerator.device_count()):
+        raise UsageError(f"there is no {target.name}; this machine has {count} {family} devices")
+    torch.accelerator.set_device_index(int(index or 0))
+    return Device(target, torch.device("cuda" if family == "rocm" else family, int(index or 0)))
+
+
+def open_device(target: Target, channel: Channel) -> Device:
+    if target.chip:
+        if not find_spec("triton"):
+            raise UsageError(f"{target.name} needs Triton, on Linux: pip install triton")
+        from workbench.devices.gpu.device import FakeGpu
+
+        return FakeGpu(target, target.chip, channel.still_working)
+    if target.declaration:
+        from workbench.devices.vendor import VendorDevice
+
+        return VendorDevice(target, target.declaration)
+    if target.name == "meta":
+        from workbench.devices.meta import MetaDevice
+
+        return MetaDevice(target)
+    return _open_real(target)

@@ -1,0 +1,55 @@
+"""Target names. Nothing here imports torch: the worker finds out what hardware there is."""
+
+import os
+from dataclasses import dataclass
+
+from workbench.devices.chips import CHIPS, Chip
+from workbench.devices.declarations import FakeDevice, declared
+from workbench.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    chip: Chip | None = None
+    declaration: FakeDevice | None = None
+
+    @property
+    def is_fake(self) -> bool:
+        return bool(self.chip or self.declaration) or self.name == "meta"
+
+    def environment(self) -> dict[str, str]:
+        hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+        return {**hidden, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"} if self.is_fake else {}
+
+
+CPU = Target("cpu")
+
+
+def fake_names() -> list[str]:
+    families = dict.fromkeys(chip.family for chip in CHIPS.values())
+    return [
+        *(f"fake:{family}" for family in families),
+        *(f"fake:{chip.family}:{chip.name}" for chip in CHIPS.values()),
+        *(f"fake:{name}" for name in declared()),
+    ]
+
+
+def unknown_target(name: str) -> UsageError:
+    choices = ", ".join(["cpu", "cuda", "rocm", "meta", *fake_names()])
+    return UsageError(f"unknown target {name!r}; use one of {choices}, or a device torch knows")
+
+
+def parse(target: str | FakeDevice | None) -> Target | None:
+    """None stands for the real accelerator if there is one, else the CPU."""
+    if isinstance(target, FakeDevice):
+        return Target(f"fake:{target.name}", declaration=target)
+    name = str(target or os.environ.get("WORKBENCH_TARGET", "")).strip().lower()
+    if not name.startswith("fake"):
+        return Target(name) if name else None
+    for chip in CHIPS.values():
+        if name in (f"fake:{chip.family}", f"fake:{chip.family}:{chip.name}"):
+            return Target(f"fake:{chip.family}:{chip.name}", chip=chip)
+    if declaration := declared().get(name.removeprefix("fake:")):
+        return Target(name, declaration=declaration)
+    raise unknown_target(name)

@@ -1,0 +1,21 @@
+"""What can stop a job."""
+
+
+class UsageError(ValueError):
+    """The request itself is wrong: an unknown op or target, a missing device, a bad option."""
+
+
+# The next two pass through a candidate's own `except Exception`, which must not hide them.
+
+
+class CouldNotRun(BaseException):
+    """There is no verdict: the candidate does not load, or does what cannot be emulated."""
+
+
+class KernelFault(BaseException):
+    """A fake device saw the candidate do something that is wrong on the real one."""
+
+    def __init__(self, kind: str, message: str, program: tuple[int, ...] | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.program = program

@@ -1,0 +1,1 @@
+"""Timers, peers and the roofline."""

@@ -1,0 +1,1 @@
+"""Where jobs run: a warm process for each target."""

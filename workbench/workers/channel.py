@@ -1,0 +1,53 @@
+"""A job's line to its parent, inside the worker."""
+
+import io
+import sys
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+from workbench.workers import protocol
+
+
+class Channel:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._last_alive = 0.0
+        self.is_spoiled = False  # The device or the process can no longer be trusted.
+
+    def send(self, tag: str, payload: Any = None) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self._connection.send((tag, payload))
+
+    def begin(self, description: str, case: Any = None, is_candidate: bool = False) -> None:
+        """Restart the clock for a new step. A cancelled job stops here."""
+        if self._connection.poll() and self._connection.recv()[0] == protocol.CANCEL:
+            raise protocol.Cancelled
+        self.send(protocol.ACTIVITY, protocol.Activity(description, case, is_candidate))
+
+    def emit(self, event: Any) -> None:
+        self.send(protocol.EVENT, event)
+
+    def still_working(self) -> None:
+        """An emulator is slow but getting on, which is not a hang."""
+        if time.monotonic() - self._last_alive > 0.2:
+            self._last_alive = time.monotonic()
+            self.send(protocol.ALIVE)
+
+    def read_line(self) -> str:
+        self.send(protocol.READ_LINE)
+        tag, line = self._connection.recv()
+        if tag == protocol.CANCEL:
+            raise protocol.Cancelled
+        return line
+
+
+class ParentInput(io.TextIOBase):
+    """Standard input that asks the parent, so that a debugger works from a notebook."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def readline(self, size: int = -1) -> str:  # type: ignore[override]
+        return self._channel.read_line()
