@@ -1,0 +1,36 @@
+"""Write a layer kernel, and see whether it is right and whether it is fast."""
+
+import importlib
+import sys
+from typing import Any
+
+# Each is imported on first use, so that a script or the command line loads no Jupyter or torch.
+_HOMES = {
+    "check": "checking.api",
+    "debug": "checking.api",
+    "CheckReport": "checking.report",
+    "Case": "cases.recipe",
+    "bench": "timing.api",
+    "BenchReport": "timing.report",
+    "FakeDevice": "devices.declarations",
+    "Lab": "widgets.lab",
+    "UsageError": "errors",
+    "shutdown": "workers.pool",
+    "load_ipython_extension": "widgets.magic",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"workbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+# In a notebook, importing the package is enough to get `%%kernel`.
+if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):
+    __getattr__("load_ipython_extension")(_shell)

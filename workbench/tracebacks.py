@@ -28,6 +28,11 @@ def is_users_file(filename: str) -> bool:
     return not filename.startswith((*_INSTALLED, "<frozen ", "<string>"))
 
 
+def headline(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
+
+
 def describe(error: BaseException) -> str:
     """The error, then the frames of it that are in the user's code."""
     if isinstance(error, SyntaxError):
@@ -36,5 +41,5 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     shown = [frame for frame in frames if is_users_file(frame.filename)][-5:]
     message = str(error).strip()
-    headline = f"{type(error).__name__}: {message[:2000]}" if message else type(error).__name__
-    return "\n".join([headline, *(text.rstrip() for text in traceback.format_list(shown))])
+    title = f"{type(error).__name__}: {message[:2000]}" if message else type(error).__name__
+    return "\n".join([title, *(text.rstrip() for text in traceback.format_list(shown))])

@@ -7,6 +7,15 @@ from typing import Any
 
 from workbench.errors import UsageError
 
+VALUES = ("normal", "tiny", "wide", "offset", "outlier", "opposed", "zeros", "nan", "real")
+WEIGHTS = ("usual", "small", "signed")
+LAYOUTS = (
+    *("contiguous", "sliced", "transposed", "permuted", "strided", "unaligned", "broadcast"),
+    *("mixed", "far_apart"),
+)
+DTYPES = ("float32", "float16", "bfloat16")
+EXAMPLE = "example"  # As values or weights: those of the user's own example.
+
 _DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16"}
 
 
@@ -25,6 +34,7 @@ class Case:
     weights: str = "usual"
     layout: str = "contiguous"
     rank: int = 2  # Of an input whose leading dimensions are free.
+    calls: int = 1  # With 2, the same buffers are refilled and passed again.
     seed: int = 0
     config: int = 0  # Of an autotuned kernel on a fake GPU.
 

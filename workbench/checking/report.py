@@ -1,7 +1,7 @@
 """What a check found, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from workbench.cases.recipe import Case
 from workbench.plain_data import to_json, to_plain
@@ -39,6 +39,7 @@ class Failure:
     smallest: CaseResult
     causes: tuple[Cause, ...] = ()
     inputs: dict[str, str] = field(default_factory=dict)  # Of the smallest case.
+    is_repeatable: bool = True  # By that case alone, on a freshly loaded candidate.
     test: str = ""
 
 
@@ -67,6 +68,19 @@ class Observations:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+
+class Started(NamedTuple):
+    planned: int
+    ran_on: str
+    versions: dict[str, str]
+
+
+class Finished(NamedTuple):
+    observations: Observations
+    failure: Failure | None = None
+    repeats: bool | None = None
+    batch_invariant: bool | None = None
 
 
 @dataclass(repr=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import platform
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
@@ -12,6 +13,10 @@ from torch import Tensor
 
 from workbench.checking.report import Observations
 from workbench.devices.targets import Target
+from workbench.errors import CouldNotRun
+from workbench.tracebacks import describe, headline
+
+_NEEDS_GPU = "0 active drivers|not compiled with CUDA|no NVIDIA driver|accessed from Triton"
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,25 @@ class Device:
         """Surrounds all of the candidate's code."""
         yield
         self.synchronize()
+
+    @property
+    def reference_place(self) -> torch.device:
+        """The truth needs float64, which few accelerators have."""
+        return self.place if self.place.type in ("cuda", "meta") else torch.device("cpu")
+
+    def for_reference(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds a user's reference."""
+        return contextlib.nullcontext()
+
+    def refuse_if_at_fault(self, error: Exception) -> None:
+        """An error that comes from this machine or target says nothing about the candidate."""
+        if isinstance(error, ImportError):
+            raise CouldNotRun(f"it needs a package that is missing here: {describe(error)}")
+        if self.place.type != "cuda" and re.search(_NEEDS_GPU, str(error)):
+            raise CouldNotRun(
+                f"it needs a GPU, and the target is {self.target.name}; "
+                f"use the target 'cuda', or 'fake:cuda' without one ({headline(error)})"
+            )
 
     def synchronize(self) -> None:
         if self.place.type not in ("cpu", "meta"):

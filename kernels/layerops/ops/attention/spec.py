@@ -107,6 +107,7 @@ SPECS = (
             {"batch": 1, "kv_heads": 8, "group": 4, "queries": q, "keys": k, "head_size": 128}
             for q, k in ((1, 128), (1, 1024), (1, 8192), (512, 512))
         ),
+        roundings=(lambda q, k, v, causal, scale: attention(q * scale, k, v, causal, 1.0),),
         unmasked=lambda q, k, v, causal, scale: attention(q, k, v, False, scale),
         aten=_aten,
     ),

@@ -1,0 +1,192 @@
+"""A layer we have never heard of: its cases are derived from one example call."""
+
+import copy
+import itertools
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
+
+from layerops.dispatch.limits import limits_of
+from layerops.spec import ROWS, WIDTH, Dim
+from workbench.cases import values
+from workbench.cases.layouts import same_bits
+from workbench.cases.maker import CaseMaker, Inputs, Role
+from workbench.cases.problem import Arguments, Function, Problem, signature_of
+from workbench.cases.recipe import DTYPES, EXAMPLE, Case, dtype_name
+from workbench.errors import UsageError
+
+_STATE = "self."
+_INNER_EDGES = (1, 2, 3, 8, 17, 33, 64, 129, 1025)
+
+
+def _state_of(function: Function) -> dict[str, Tensor]:
+    if not isinstance(function, Module):
+        return {}
+    return dict(itertools.chain(function.named_parameters(), function.named_buffers()))
+
+
+def _is_wide_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.itemsize > 1
+
+
+def _positional_names(function: Function, count: int) -> list[str]:
+    signature = signature_of(function)
+    parameters = signature.parameters.values() if signature else ()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [names[at] if at < len(names) else f"argument{at}" for at in range(count)]
+
+
+class ExampleProblem(Problem):
+    """Equal sizes are taken for one dimension. Those of a module's weights stay as they are."""
+
+    is_example = True
+
+    def __init__(
+        self, name: str, key: Hashable, reference: Function, candidate: Function, example: Arguments
+    ) -> None:
+        self.name, self.reference = name, reference
+        args, kwargs = example
+        self._positional = _positional_names(reference, len(args))
+        leaves, self._structure = tree_flatten_with_path(dict(zip(self._positional, args)) | kwargs)
+        self._example = {keystr(path[:1])[2:-2] + keystr(path[1:]): leaf for path, leaf in leaves}
+        self._names = list(self._example)
+        given = {n: v for n, v in self._example.items() if isinstance(v, Tensor)}
+        if not given:
+            raise UsageError("the example must hold at least one tensor")
+
+        ours, theirs = _state_of(reference), _state_of(candidate)
+        # Shared weights become inputs, so that they vary, and a weight of all ones hides nothing.
+        self.shares_weights = bool(ours) and ours.keys() == theirs.keys() and all(
+            ours[n].shape == theirs[n].shape and same_bits(ours[n], theirs[n]) for n in ours
+        )
+        self._casts_modules = bool(ours and theirs)
+        self._modules: dict[tuple[int, torch.dtype, torch.device], Module] = {}
+        self.key = (key, self.shares_weights, self._casts_modules)
+        if self.shares_weights:
+            self._example |= {_STATE + name: tensor for name, tensor in ours.items()}
+        self._roles = self._find_roles(given)
+        for name in self._roles:
+            tensor = self._example[name].detach()
+            self._example[name] = tensor if tensor.is_meta else tensor.cpu()
+
+        self._lead = next((n for n, tensor in given.items() if _is_wide_float(tensor)), None)
+        self._dtype = given[self._lead].dtype if self._lead else torch.float32
+        self.dtypes = tuple(dict.fromkeys([dtype_name(self._dtype), *(DTYPES if self._lead else ())]))
+        fixed = {size for tensor in (*ours.values(), *theirs.values()) for size in tensor.shape}
+        fixed |= {value for value in self._example.values() if type(value) is int}
+        self._find_dims(given, fixed | {0})
+
+    def _find_roles(self, given: dict[str, Tensor]) -> dict[str, Role]:
+        first = next((t for t in given.values() if _is_wide_float(t)), None)
+        roles: dict[str, Role] = {}
+        for name, tensor in self._example.items():
+            if not isinstance(tensor, Tensor):
+                continue
+            if first is None or not _is_wide_float(tensor) or not _is_finite(tensor):
+                roles[name] = "table"
+            elif name not in given:
+                roles[name] = "weight" if tensor.requires_grad else "table"
+            else:
+                flows = tensor.ndim == first.ndim and tensor.shape[:1] == first.shape[:1]
+                roles[name] = "activation" if flows else "weight"
+        return roles
+
+    def _find_dims(self, given: dict[str, Tensor], fixed: set[int]) -> None:
+        first = given[self._lead] if self._lead else next(iter(given.values()))
+        dims: dict[str, Dim] = {}
+        by_size: dict[int, str] = {}
+        self._axes: dict[str, list[str | None]] = {}
+        for name, tensor in sorted(given.items(), key=lambda item: item[1] is not first):
+            self._axes[name] = []
+            for axis, size in enumerate(tensor.shape):
+                is_leading = tensor is first and axis == 0 and (tensor.ndim > 1 or len(given) == 1)
+                is_last = axis == tensor.ndim - 1
+                label = f"{name.replace(' ', '_')}.{axis}"
+                # A size of one is usually there to broadcast, but a batch of one is still a batch.
+                if is_leading and (size == 1 or size not in fixed) and size:
+                    dims[label] = Dim(size, ROWS.edges, is_batch=True)
+                    by_size[size] = label
+                elif size not in fixed and size != 1 and size not in by_size:
+                    dims[label] = Dim(size, WIDTH.edges if is_last else _INNER_EDGES)
+                    by_size[size] = label
+                broadcasts = size == 1 and (axis > 0 or tensor.ndim != first.ndim)
+                self._axes[name].append(None if broadcasts else by_size.get(size))
+        self.dims = dims
+
+    @property
+    def example_case(self) -> Case:
+        return self.usual.changed(values=EXAMPLE, weights=EXAMPLE)
+
+    def _shape(self, name: str, case: Case) -> tuple[int, ...]:
+        shape = self._example[name].shape
+        axes = self._axes.get(name, [None] * len(shape))
+        return tuple(case[axis] if axis else size for axis, size in zip(axes, shape))
+
+    def size(self, case: Case) -> int:
+        return 2 * sum(math.prod(self._shape(name, case)) for name in self._axes)
+
+    def build(self, case: Case) -> Inputs:
+        maker = CaseMaker(case)
+        made = {name: self._tensor(name, role, maker) for name, role in self._roles.items()}
+        return Inputs(self._example | made, self._roles)
+
+    def _tensor(self, name: str, role: Role, maker: CaseMaker) -> Tensor:
+        source, case = self._example[name], maker.case
+        shape = self._shape(name, case)
+        dtype = maker.dtype if source.dtype == self._dtype else source.dtype
+        if torch.get_default_device().type == "meta":
+            return maker.keep(torch.empty(shape), role, dtype)
+        if source.is_meta:
+            raise UsageError("an example on the meta device needs the target 'meta'")
+        if role == "table" or EXAMPLE in (case.values if role == "activation" else case.weights):
+            return maker.keep(values.tiled(source, shape), role, dtype)
+        if role == "weight":
+            noise = 0.3 * torch.randn(shape, generator=maker.random)
+            usual = values.tiled(source, shape).float() * noise.exp() if source.any() else noise
+            return maker.keep(values.weight(case.weights, usual, maker.random), role, dtype)
+        drawn = maker.draw(shape)
+        is_positive = source.numel() >= 16 and bool((source > 0).all())  # As a logarithm needs.
+        return maker.keep(drawn.abs() if is_positive else drawn, role, dtype)
+
+    def arguments(self, values: Mapping[str, Any]) -> Arguments:
+        named = tree_unflatten([values[name] for name in self._names], self._structure)
+        return tuple(named.pop(name) for name in self._positional), named
+
+    def call(self, function: Function, values: Mapping[str, Any]) -> Any:
+        args, kwargs = self.arguments(values)
+        if isinstance(function, Module) and self.shares_weights:
+            state = {n.removeprefix(_STATE): v for n, v in values.items() if n.startswith(_STATE)}
+            return torch.func.functional_call(function, state, args, kwargs)
+        if isinstance(function, Module):
+            function = self._module_beside(function, values[self._lead or next(iter(self._axes))])
+        return function(*args, **kwargs)
+
+    def _module_beside(self, module: Module, x: Tensor) -> Module:
+        """With its own weights, where `x` is. They keep their dtype if the other side's must."""
+        dtype = x.dtype if self._casts_modules and self._lead else self._dtype
+        key = (id(module), dtype, x.device)
+        if key not in self._modules:
+            self._modules[key] = copy.deepcopy(module)._apply(
+                lambda t: t.to(x.device, dtype if t.dtype == self._dtype else t.dtype)
+            )
+        return self._modules[key]
+
+    def declared_writes(self, function: Function) -> tuple[str, ...]:
+        renamed = dict(zip(_positional_names(function, len(self._positional)), self._positional))
+        written: list[str] = []
+        for declared in limits_of(function).mutates:
+            ours = renamed.get(declared, declared)
+            if not (found := [name for name in self._axes if name.partition("[")[0] == ours]):
+                raise TypeError(f"mutates names {declared!r}, which is not a tensor argument")
+            written += found
+        return tuple(written)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """An additive mask is not data: it holds infinities, or the dtype's lowest value."""
+    return tensor.is_meta or bool((tensor.abs() < torch.finfo(tensor.dtype).max).all())

@@ -1,0 +1,129 @@
+"""Puts a case's tensors on the device, in its layout, with NaN all round them."""
+
+import math
+import mmap
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workbench.cases.maker import Inputs
+
+_GUARD = 64
+_FAR = 2**31
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MIXED = ("sliced", "strided", "transposed", "unaligned")
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0)
+
+
+class CannotAllocate(Exception):
+    pass
+
+
+def bits(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().resolve_neg()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.view(_INTEGERS[tensor.itemsize])
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(bits(a), bits(b))
+
+
+def _strides(shape: torch.Size, layout: str, ordinal: int) -> list[int]:
+    order, room = list(range(len(shape))), [max(size, 1) for size in shape]
+    step = 2 if layout == "strided" else 1
+    if layout == "sliced" and len(shape) > 1:  # Differently for each tensor: they share no stride.
+        room[-1] += 16 * (ordinal + 1)
+        room[-2] += len(shape) > 2
+    elif layout == "unaligned" and shape:
+        room[-1] += 1
+    elif layout == "transposed":
+        order[-2:] = order[-2:][::-1]
+    elif layout == "permuted":  # Heads and tokens swapped, as attention leaves them.
+        order[-3:-1] = order[-3:-1][::-1]
+    strides = [0] * len(shape)
+    for dim in reversed(order):
+        strides[dim], step = step, step * room[dim]
+    if len(shape) > 1 and layout == "broadcast":
+        strides[0] = 0
+    if len(shape) > 1 and layout == "far_apart" and shape[0] > 1:
+        strides[0] = max(strides[0], 16 * math.ceil(_FAR / 16 / (shape[0] - 1)))
+    return strides
+
+
+def _untouched(count: int, dtype: torch.dtype, place: torch.device) -> Tensor:
+    try:
+        if place.type != "cpu":
+            return torch.empty(count, dtype=dtype, device=place)
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+        return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, flags), dtype=dtype)
+    except (OSError, torch.OutOfMemoryError):
+        raise CannotAllocate(f"cannot allocate {count * dtype.itemsize / 2**30:.0f} GB") from None
+
+
+class Placed:
+    """One argument, and what it takes to see whether a call touched it or its surroundings."""
+
+    def __init__(self, source: Tensor, layout: str, ordinal: int, place: torch.device) -> None:
+        strides = _strides(source.shape, layout, ordinal)
+        self._geometry = (source.shape, tuple(strides), _GUARD + (layout == "unaligned"))
+        span = sum(max(size - 1, 0) * stride for size, stride in zip(source.shape, strides))
+        self._is_guarded = layout != "far_apart" and place.type != "meta"
+        count = span + 2 * _GUARD + 2
+        if self._is_guarded:
+            filler = math.nan if source.is_floating_point() or source.is_complex() else 85
+            self._buffer = torch.full((count,), filler, dtype=source.dtype, device=place)
+        else:
+            self._buffer = _untouched(count, source.dtype, place)
+        self.tensor = self._within(self._buffer).detach()
+        self.fill(source)
+
+    def _within(self, buffer: Tensor) -> Tensor:
+        return buffer.as_strided(*self._geometry)
+
+    def fill(self, source: Tensor) -> None:
+        rows = slice(1) if self._geometry[1][:1] == (0,) else ...
+        self.tensor.detach()[rows].copy_(source[rows])
+        self._before = (self._buffer if self._is_guarded else self.tensor.detach()).clone()
+
+    def damage(self, may_be_written: bool) -> str | None:
+        tensor = self.tensor
+        if (tensor.shape, tensor.stride(), tensor.storage_offset()) != self._geometry:
+            return "changed the shape or strides of"
+        now = self._buffer if self._is_guarded else tensor
+        if tensor.is_meta or same_bits(now, self._before):
+            return None
+        if not self._is_guarded:
+            return None if may_be_written else "overwrote"
+        bits(self._within(restored := self._before.clone())).copy_(bits(tensor))
+        if not same_bits(restored, now):
+            return "wrote outside"
+        return None if may_be_written else "overwrote"
+
+
+@dataclass
+class PlacedInputs:
+    inputs: Inputs
+    parts: dict[str, Placed]
+
+    def refill(self, inputs: Inputs) -> None:
+        for name, part in self.parts.items():
+            part.fill(inputs.values[name])
+
+
+def place_inputs(
+    inputs: Inputs, layout: str, place: torch.device, written: Collection[str] = ()
+) -> PlacedInputs:
+    """Weights and tables stay packed, unless the layout is `mixed`."""
+    parts = {}
+    for ordinal, (name, role) in enumerate(inputs.roles.items()):
+        source, own = inputs.values[name], layout
+        if layout == "mixed":
+            own = "strided" if source.ndim == 1 else _MIXED[ordinal % len(_MIXED)]
+        elif role in ("weight", "table") or (layout == "broadcast" and name in written):
+            own = "contiguous"
+        parts[name] = Placed(source, own, ordinal, place)
+    return PlacedInputs(inputs.replaced({n: part.tensor for n, part in parts.items()}), parts)

@@ -1,0 +1,130 @@
+"""What is being checked: a reference, and how to make and pass its arguments."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerops.dispatch.op import Op, written_positions
+from layerops.spec import Dim
+from workbench.cases.maker import CaseMaker, Inputs
+from workbench.cases.recipe import DTYPES, EXAMPLE, LAYOUTS, VALUES, WEIGHTS, Case
+from workbench.errors import UsageError
+
+Function = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_MOST_ELEMENTS = 2**28
+
+
+class Problem(ABC):
+    name: str
+    key: Hashable  # Equal for problems with the same inputs and answers.
+    reference: Function
+    dims: Mapping[str, Dim]
+    options: Mapping[str, tuple[Any, ...]] = {}
+    dtypes: tuple[str, ...] = DTYPES
+    roundings: tuple[Function, ...] = ()
+    unmasked: Function | None = None
+    has_free_rank = False
+    is_example = False
+    reference_writes: tuple[str, ...] = ()
+
+    @abstractmethod
+    def build(self, case: Case) -> Inputs: ...
+
+    @abstractmethod
+    def size(self, case: Case) -> int:
+        """About how many elements the case reads and writes."""
+
+    @abstractmethod
+    def arguments(self, values: Mapping[str, Any]) -> Arguments: ...
+
+    @abstractmethod
+    def declared_writes(self, function: Function) -> tuple[str, ...]:
+        """The names of the inputs that `function` says it overwrites."""
+
+    def call(self, function: Function, values: Mapping[str, Any]) -> Any:
+        args, kwargs = self.arguments(values)
+        return function(*args, **kwargs)
+
+    def allows(self, case: Case) -> bool:
+        return case.rank != 1 or all(case[name] == 1 for name in self.batch_dims)
+
+    @property
+    def batch_dims(self) -> list[str]:
+        return [name for name, dim in self.dims.items() if dim.is_batch]
+
+    @property
+    def usual(self) -> Case:
+        sizes = {name: dim.usual for name, dim in self.dims.items()}
+        return Case(self.dtypes[0]).changed(**sizes, **{n: v[0] for n, v in self.options.items()})
+
+    def require_dtype(self, name: str) -> None:
+        if name not in self.dtypes:
+            raise UsageError(f"unknown dtype {name!r}; use one of {', '.join(self.dtypes)}")
+
+    def complete(self, partial: Case, has_values: bool = True) -> Case:
+        """A case as a user wrote it, with what it leaves out filled in."""
+        usual = self.usual
+        own = (EXAMPLE,) if self.is_example else ()
+        for name, known in (("values", VALUES + own), ("weights", WEIGHTS + own), ("layout", LAYOUTS)):
+            if (value := getattr(partial, name)) not in known:
+                raise UsageError(f"unknown {name} {value!r}; use one of {', '.join(known)}")
+        for name, value in partial.settings:
+            if name not in dict(usual.settings):
+                known_names = ", ".join(dict(usual.settings))
+                raise UsageError(f"{self.name} has no size or option {name!r}; it has {known_names}")
+            if dim := self.dims.get(name):
+                least = 0 if dim.is_batch else dim.step
+                if not isinstance(value, int) or value < least or value % dim.step:
+                    raise UsageError(f"{name} must be a multiple of {dim.step}, from {least} up")
+        settings = usual.changed(**dict(partial.settings)).settings
+        case = Case(**vars(partial) | {"settings": settings, "dtype": partial.dtype or usual.dtype})
+        self.require_dtype(case.dtype)
+        if case.rank not in range(1, 9) or not self.allows(case):
+            raise UsageError(f"{self.name} is not defined for the case {case}")
+        if has_values and self.size(case) > _MOST_ELEMENTS:
+            raise UsageError(
+                f"the case {case} has over {_MOST_ELEMENTS:,} elements; "
+                "the target 'meta' checks shapes at any size"
+            )
+        return case
+
+
+class OpProblem(Problem):
+    def __init__(self, op: Op) -> None:
+        spec = self.spec = op.spec
+        self.op = op
+        self.name = self.key = spec.name
+        self.reference, self.dims, self.options = spec.reference, spec.dims, spec.options
+        self.roundings, self.unmasked = spec.roundings, spec.unmasked
+        self.has_free_rank = spec.rowwise > 0
+        self._names = list(op.signature.parameters)
+
+    def build(self, case: Case) -> Inputs:
+        maker = CaseMaker(case)
+        values = dict(zip(self._names, self.spec.inputs(maker, **dict(case.settings))))
+        return Inputs(values, {n: maker.role_of(v) for n, v in values.items() if isinstance(v, Tensor)})
+
+    def size(self, case: Case) -> int:
+        cost = self.spec.cost(1, **dict(case.settings))
+        return max(cost.bytes, cost.flops // 100)
+
+    def allows(self, case: Case) -> bool:
+        return super().allows(case) and self.spec.allows(**dict(case.settings))
+
+    def arguments(self, values: Mapping[str, Any]) -> Arguments:
+        return tuple(values[name] for name in self._names), {}
+
+    def declared_writes(self, function: Function) -> tuple[str, ...]:
+        return tuple(self._names[at] for at in written_positions(function, len(self._names)))
+
+
+def signature_of(function: Function) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    except (TypeError, ValueError):  # A builtin.
+        return None

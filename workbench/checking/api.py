@@ -1,0 +1,135 @@
+"""`check` and `debug`, as the caller's process runs them."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from workbench.candidates.freezing import PRODUCTION, Candidate, freeze, name_of
+from workbench.cases.recipe import Case, dtype_name
+from workbench.checking.report import CaseResult, CheckReport, Failure, Started
+from workbench.checking.reproduction import reproducing_test
+from workbench.checking.request import CheckRequest, Layer
+from workbench.devices.declarations import FakeDevice
+from workbench.errors import CouldNotRun, UsageError
+from workbench.workers import pool, targeting
+from workbench.workers.output import Output
+from workbench.workers.protocol import WorkerLost
+
+
+def several(given: Any) -> tuple[Any, ...]:
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    return (given,) if is_one else tuple(given)
+
+
+def _default_seed() -> int:
+    try:
+        return int(os.environ.get("WORKBENCH_SEED") or 0)
+    except ValueError:
+        raise UsageError("WORKBENCH_SEED must be a whole number") from None
+
+
+def check(
+    op: Candidate | Layer,
+    candidate: Candidate = PRODUCTION,
+    *,
+    target: str | FakeDevice | None = None,
+    example: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    backward: bool = False,
+    dtypes: Any = None,
+    cases: str | Case | Iterable[str | Case] | None = None,
+    seed: int | None = None,
+    exhaustive: bool = False,
+    keep_going: bool = False,
+    timeout: float = pool.DEFAULT_TIMEOUT,
+    on_result: Callable[[CheckReport], None] | None = None,
+    cancel: threading.Event | None = None,
+    echo: bool = True,
+    _program: tuple[int, ...] | None = None,
+) -> CheckReport:
+    """Is `candidate` as close to the truth as the reference is, on every kind of input?
+
+    `op` is an op's name, or your own reference with `example=` (and `kwargs=`) for one call of it.
+    The check stops at the first failure, unless told to `keep_going`. `timeout` is for one call.
+    `on_result` gets the report so far after each case; `echo` passes on what the candidate prints.
+    """
+    where = targeting.resolve(target)
+    name = op.name if isinstance(op, Layer) else name_of(op)
+    report = CheckReport(name, name_of(candidate), where.name, backward=backward)
+    output = Output(echo) if _program is None else Output(limit=math.inf)
+
+    def on_event(event: Started | CaseResult) -> None:
+        if isinstance(event, Started):  # Twice, if a crash is tried again in a fresh worker.
+            report.planned, report.ran_on, report.versions = event
+            report.results.clear()
+        else:
+            report.results.append(event)
+            if on_result:
+                on_result(report)
+
+    try:
+        request = CheckRequest(
+            Layer.of(op, example, kwargs),
+            freeze(candidate),
+            None if cases is None else tuple(map(Case.parse, several(cases))),
+            None if dtypes is None else tuple(map(dtype_name, several(dtypes))),
+            _default_seed() if seed is None else seed,
+            backward,
+            exhaustive,
+            keep_going,
+            _program,
+        )
+        if request.dtypes == ():
+            raise UsageError("dtypes is empty; leave it out to check them all")
+        job = pool.Job("workbench.checking.job:run", where, request, timeout, on_event, cancel, output)
+        report.observations, report.failure, report.repeats, report.batch_invariant = pool.run(job)
+        report.finished = True
+    except CouldNotRun as reason:
+        report.reason = str(reason)
+    except WorkerLost as lost:
+        _record_loss(report, lost)
+    report.printed = output.text
+
+    if failed := report.with_status("failed"):
+        failure = report.failure or Failure(failed[0], failed[0])
+        report.failure = replace(failure, test=reproducing_test(request, where, failure))
+    elif not report.reason and not report.passed:
+        reasons = dict.fromkeys(result.detail for result in report.results)
+        report.reason = "no case ran" + "".join(f"; {reason}" for reason in list(reasons)[:3])
+    return report
+
+
+def _record_loss(report: CheckReport, lost: WorkerLost) -> None:
+    activity = lost.activity
+    # A crash while judging is the candidate's too: only it can have corrupted a fresh worker.
+    is_at_fault = activity.is_candidate or (lost.kind == "crashed" and bool(report.results))
+    if activity.case is not None and is_at_fault:
+        report.results.append(CaseResult(activity.case, "failed", lost.kind, f"it {lost}"))
+    else:
+        on_case = f", on {activity.case}" if activity.case else ""
+        report.reason = f"the worker {lost}, while {activity.description}{on_case}"
+
+
+def debug(
+    op: Candidate | Layer,
+    candidate: Candidate,
+    case: str | Case | CaseResult | CheckReport,
+    program: int | Iterable[int] | None = None,
+    **options: Any,
+) -> CheckReport:
+    """Run one case again, with `print` and `breakpoint()` live in one program of a Triton kernel.
+
+    `case` may be a failed report, which also gives the target and the program at fault.
+    """
+    if isinstance(case, CheckReport):
+        if not case.failure:
+            raise UsageError("that report has no failure to run again; name a case")
+        options = {"target": case.target, "backward": case.backward} | options
+        case = case.failure.smallest
+    if isinstance(case, CaseResult):
+        case, program = case.case, case.program if program is None else program
+    chosen = (*several(program or 0), 0, 0)[:3]
+    return check(op, candidate, cases=[case], _program=chosen, **options)

@@ -1,0 +1,160 @@
+"""What kind of fault a failure looks like. Each cause is an experiment, or a pattern, that held."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from workbench.cases.recipe import Case
+from workbench.checking.arithmetic import EmptyIsZero
+from workbench.checking.calling import INCOMING
+from workbench.checking.comparing import wrong_elements
+from workbench.checking.expectations import Rejected
+from workbench.checking.report import Cause
+from workbench.checking.rule import as_rows, largest_finite
+from workbench.checking.shrinking import Shrunk
+from workbench.checking.trial import Attempt, Trial
+
+_LARGE_VALUES = ("wide", "offset", "opposed", "outlier", "real")
+_WRONG_RESULTS = ("wrong_values", "not_finite")
+
+
+def diagnose(trial: Trial, first: Attempt, shrunk: Shrunk) -> list[Cause]:
+    causes = list(_seen_directly(first))
+    if first.result.kind in _WRONG_RESULTS:
+        with contextlib.suppress(Rejected):
+            causes += _Pattern(trial, first, shrunk).causes()
+    return [*causes, *_needs(trial, first, shrunk)]
+
+
+def _seen_directly(first: Attempt) -> Iterator[Cause]:
+    result = first.result
+    if result.kind == "biased" and result.error is not None:
+        way = "toward" if result.error < 0 else "away from"
+        yield Cause(f"bias {way} zero", "no one error is too large, but they do not cancel")
+    elif result.kind == "changed_input":
+        what = "incoming gradient" if INCOMING in result.detail else "input"
+        yield Cause(f"changed {what}", "its bits differ after the call, and `mutates` omits it")
+    elif result.kind == "stale_result":
+        yield Cause("stale result", "the same values pass in fresh buffers")
+    elif result.kind == "reused_output":
+        yield Cause("reused output", "the first call's result changed during the second")
+
+
+@dataclass
+class _Pattern:
+    """Where the wrong elements lie, and what they hold."""
+
+    trial: Trial
+    first: Attempt
+    shrunk: Shrunk
+
+    def __post_init__(self) -> None:
+        result, expected = self.first.result, self.first.expected
+        assert expected and result.allowed is not None
+        self.case, self.name, self.expected = result.case, result.output, expected
+        self.standard, output = expected.standards[self.name], self.first.outputs[self.name]
+        self.wrong = wrong_elements(output, self.standard, result.allowed)
+        self.rows = as_rows(output).double()
+
+    def causes(self) -> Iterator[Cause]:
+        if "layout" in self.shrunk.passes_with or "rank" in self.shrunk.passes_with:
+            return  # Any pattern is only a symptom of reading the wrong elements.
+        found = self._unwritten() or self._overflow() or self._tf32() or self._scale()
+        yield from filter(None, (found, self._edge()))
+
+    def _unwritten(self) -> Cause | None:
+        if not self.rows[self.wrong].isnan().all():
+            return None
+        again = self.trial.attempt(self.case, around=EmptyIsZero()).outputs.get(self.name)
+        if again is None or as_rows(again).double()[self.wrong].isnan().any():
+            return None
+        return Cause("unwritten memory", "the wrong elements follow what `torch.empty` held before")
+
+    def _overflow(self) -> Cause | None:
+        if self.case.values not in _LARGE_VALUES or "values" not in self.shrunk.passes_with:
+            return None
+        wrong = self.rows[self.wrong]
+        if (wrong.isfinite() & (wrong != 0)).double().mean() > 0.1:
+            return None
+        data = [n for n, role in self.expected.inputs.roles.items() if role == "activation"]
+        peak = max(float(self.expected.inputs.values[name].abs().max()) for name in data)
+        became = "zero" if wrong.isfinite().all() else "NaN or infinite"
+        return Cause("overflow", f"results become {became} when inputs reach {peak:,.0f}")
+
+    def _tf32(self) -> Cause | None:
+        error = self.first.result.error
+        if self.case.dtype != "float32" or self.standard.scale is None or error is None:
+            return None
+        in_tf32 = self.trial.expectations.in_tf32(self.expected)[self.name]
+        theirs = largest_finite(self.standard.errors(in_tf32))
+        if theirs <= self.standard.limit or not theirs / 8 <= error <= 4 * theirs:
+            return None
+        return Cause(
+            "TF32",
+            f"the reference is {theirs:.3g} units off too if its products keep 10 bits; "
+            'pass input_precision="ieee" to tl.dot, or declare @layerops.kernel(tf32=True)',
+        )
+
+    def _scale(self) -> Cause | None:
+        truth = self.standard.truth.double()
+        if self.standard.scale is None or truth.shape[1] < 8:
+            return None
+        factors = (self.rows * truth).sum(1, keepdim=True) / truth.square().sum(1, keepdim=True)
+        rescaled = wrong_elements(self.rows / factors, self.standard, self.standard.limit)
+        spoilt = self.wrong.any(1)
+        if rescaled[spoilt].any():
+            return None
+        low, high = (f"{end:.6g}" for end in factors[spoilt].aminmax())
+        factor = low if low == high else f"{low} to {high}"
+        return Cause("wrong scale", f"each wrong row is the right one times {factor}")
+
+    def _edge(self) -> Cause | None:
+        for dim, name, noun in ((0, "wrong tail of the row", "column"), (1, "rows past", "row")):
+            start = int(self.wrong.any(dim).int().argmax())
+            tail = self.wrong[:, start:] if dim == 0 else self.wrong[start:]
+            # With more right before the tail than luck would leave.
+            is_clear = start * self.wrong.shape[dim] >= 16 and tail.double().mean() > 0.7
+            if is_clear and (dim == 0 or self.case.values in ("normal", "tiny", "wide", "offset")):
+                evidence = f"all is right before {noun} {start}, and wrong from there to the end"
+                return Cause(name if dim == 0 else f"{name} {start}", evidence)
+        return None
+
+
+def _needs(trial: Trial, first: Attempt, shrunk: Shrunk) -> Iterator[Cause]:
+    """What the failure depends on: the case passes when just that is changed."""
+    case, smallest, passes = first.result.case, shrunk.smallest.result.case, shrunk.passes_with
+    if "layout" in passes:
+        yield _layout(trial, case)
+    if "rank" in passes:
+        yield Cause("leading dimensions", f"it fails on {case.rank}-D input, and passes on 2-D")
+    for name in ("values", "weights"):
+        if name in passes:
+            family = getattr(case, name)
+            yield Cause(f"{family} {name}", f"it passes on {passes[name]} {name} of the same shape")
+    for name in ("config", *trial.problem.options):
+        if name in passes:
+            value = case.config if name == "config" else case[name]
+            yield Cause(f"{name}={value}", f"it passes with {name}={passes[name]}")
+    for name, dim in trial.problem.dims.items():
+        is_threshold = passes.get(name) == smallest[name] - dim.step and case[name] != dim.usual
+        is_size_bound = first.result.kind != "biased" and smallest[name] > dim.usual
+        if name in passes and (smallest[name] == 0 or (is_threshold and is_size_bound)):
+            yield Cause(f"{name}={smallest[name]}", f"it passes with {name}={passes[name]}")
+    is_numeric = first.result.kind in (*_WRONG_RESULTS, "biased")
+    is_half = torch.finfo(getattr(torch, case.dtype)).bits == 16 and "float32" in trial.problem.dtypes
+    if is_numeric and is_half and _passes(trial, case.changed(dtype="float32")):
+        yield Cause(f"{case.dtype} arithmetic", "the same case passes in float32")
+
+
+def _passes(trial: Trial, case: Case) -> bool:
+    return trial.attempt(case).result.status == "passed"
+
+
+def _layout(trial: Trial, case: Case) -> Cause:
+    if case.layout in ("far_apart", "unaligned") and _passes(trial, case.changed(layout="sliced")):
+        if case.layout == "far_apart":
+            return Cause("32-bit offset", "it fails only when rows lie 2**31 elements from the first")
+        return Cause("assumed alignment", "other slices pass, and one at an odd address does not")
+    return Cause("ignored stride", f"the same values pass when packed, and fail when {case.layout}")

@@ -1,0 +1,231 @@
+"""The truth for each case, and how near to it sound code comes."""
+
+import contextlib
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workbench.cases.layouts import place_inputs, same_bits
+from workbench.cases.maker import CaseMaker, Inputs, Role
+from workbench.cases.problem import Function, Problem
+from workbench.cases.recipe import Case
+from workbench.checking.arithmetic import Float64, SequentialSums, Tf32Products, in_float64
+from workbench.checking.calling import INCOMING, Outputs, evaluate
+from workbench.checking.rule import Standard, as_rows, largest_finite
+from workbench.devices.device import Device
+from workbench.errors import CouldNotRun, UsageError
+from workbench.tracebacks import headline
+
+_CACHE_BYTES = 300 * 2**20
+_STABLE_ELEMENTS = 4096  # With fewer, the reference's largest error is much a matter of luck.
+_MOST_SEEDS = 12
+_PROBES = 4
+
+
+class Rejected(Exception):
+    """The reference does not take this case."""
+
+
+@dataclass
+class Expected:
+    case: Case
+    inputs: Inputs
+    standards: dict[str, Standard]
+    has_float64_truth: bool = True
+    has_second_opinions: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(p.nbytes for p in (*self.inputs.tensors().values(), *self.standards.values()))
+
+
+# It outlives a job: after an edit, only the candidate has to run again.
+_cache: OrderedDict[Hashable, tuple[Expected, int]] = OrderedDict()
+
+
+class Expectations:
+    def __init__(self, problem: Problem, device: Device, backward: bool, tf32: bool) -> None:
+        self.problem, self.device, self.backward, self.tf32 = problem, device, backward, tf32
+
+    def of(self, case: Case) -> Expected:
+        layout = "broadcast" if case.layout == "broadcast" else "contiguous"
+        case = dataclasses.replace(case, layout=layout, calls=1, config=0)
+        key = (self.problem.key, self.backward, self.tf32, case)
+        if key not in _cache:
+            expected = self._compute(case)
+            _cache[key] = expected, expected.nbytes if self.device.has_values else 10_000
+            while len(_cache) > 1 and sum(size for _, size in _cache.values()) > _CACHE_BYTES:
+                _cache.popitem(last=False)
+        _cache.move_to_end(key)
+        return _cache[key][0]
+
+    def inputs(self, case: Case) -> Inputs:
+        with nullcontext() if self.device.has_values else torch.device("meta"):
+            inputs = self.problem.build(case)
+            if not self.backward:
+                return inputs
+            maker = CaseMaker(case.changed(values="normal", seed=~case.seed))
+            incoming = {
+                INCOMING + name: maker.keep(maker.draw(tuple(out.shape)), "gradient", out.dtype)
+                for name, out in self.run(inputs, backward=False).items()
+                if out.is_floating_point()
+            }
+        roles: dict[str, Role] = dict.fromkeys(incoming, "gradient")
+        return Inputs(inputs.values | incoming, inputs.roles | roles)
+
+    def run(
+        self,
+        inputs: Inputs,
+        arithmetic: AbstractContextManager[object] | None = None,
+        function: Function | None = None,
+        backward: bool = True,
+        layout: str | None = None,
+    ) -> Outputs:
+        """The reference's outputs, or `function`'s, on copies of the inputs."""
+        problem = self.problem
+        place = self.device.reference_place
+        if layout:
+            inputs = place_inputs(inputs, layout, place, problem.reference_writes).inputs
+        else:
+            copies = {name: t.to(place, copy=True) for name, t in inputs.tensors().items()}
+            inputs = inputs.replaced(copies)
+        # A user's reference may name the device, as their kernel does.
+        setting = self.device.for_reference() if problem.is_example else nullcontext()
+        try:
+            with setting, arithmetic or nullcontext():
+                function = function or problem.reference
+                outputs = evaluate(problem, function, inputs, backward=self.backward and backward)
+        except Exception as error:
+            raise Rejected(f"the reference rejects it ({headline(error)})") from error
+        return {name: out if out.is_meta else out.cpu() for name, out in outputs.items()}
+
+    def _truth(self, inputs: Inputs, function: Function | None = None) -> Outputs:
+        widened = inputs.replaced({name: in_float64(t) for name, t in inputs.tensors().items()})
+        try:
+            return self.run(widened, Float64(), function)
+        except Rejected:  # It may assert its dtype. The mode then widens each operand by itself.
+            return self.run(inputs, Float64(), function)
+
+    def _compute(self, case: Case) -> Expected:
+        inputs = self.inputs(case)
+        reference = self.run(inputs)
+        if not self.device.has_values:
+            return Expected(case, inputs, {n: Standard(out, out) for n, out in reference.items()})
+        truth, free = reference, {}
+        with contextlib.suppress(Rejected):
+            found = self._truth(inputs)
+            if _shapes(found) == _shapes(reference):
+                truth = found
+                free = self._optional_nans(inputs, truth) if case.values == "nan" else {}
+        standards = {n: Standard.of(out, truth[n], free.get(n)) for n, out in reference.items()}
+        if truth is reference:
+            for standard in standards.values():
+                standard.error = 0.5  # Its own last rounding, at the least.
+        return Expected(case, inputs, standards, truth is not reference)
+
+    def _optional_nans(self, inputs: Inputs, truth: Outputs) -> Outputs:
+        """Where a NaN arrives only through a masked position, so a kernel may never read it."""
+
+        def with_nan_as(value: float) -> Outputs:
+            spoilt = [name for name, role in inputs.roles.items() if role == "activation"]
+            return self._truth(inputs.replaced({n: inputs.values[n].nan_to_num(value) for n in spoilt}))
+
+        one, other = with_nan_as(37), with_nan_as(-41)
+        unmasked = self._truth(inputs, self.problem.unmasked) if self.problem.unmasked else truth
+        if not _shapes(one) == _shapes(other) == _shapes(truth):
+            return {}
+        return {n: (one[n] == other[n]) & (truth[n].isnan() | unmasked[n].isnan()) for n in truth}
+
+    def in_tf32(self, expected: Expected) -> Outputs:
+        return self.run(expected.inputs, Tf32Products())
+
+    def seek_second_opinions(self, expected: Expected) -> None:
+        """Widen each limit to what other sound ways of computing this case would need."""
+        if expected.has_second_opinions:
+            return
+        expected.has_second_opinions = True
+        for outputs, is_margin_due in self._opinions(expected):
+            for name, standard in expected.standards.items():
+                if name not in outputs or outputs[name].shape != standard.reference.shape:
+                    continue
+                if standard.scale is None:
+                    standard.alternatives += [as_rows(outputs[name])] * is_margin_due
+                    continue
+                errors = standard.errors(outputs[name]).nan_to_num(0, 0, 0)
+                error = largest_finite(errors)
+                limit = standard.limit_for(error) if is_margin_due else error + standard.limit
+                standard.wider_limit = max(standard.wider_limit, limit)
+                if is_margin_due:
+                    standard.wider_bias = max(standard.wider_bias, abs(errors.mean().item()))
+
+        fewest = min(standard.reference.numel() for standard in expected.standards.values())
+        for step in range(min(_MOST_SEEDS, _STABLE_ELEMENTS // max(fewest, 1))):
+            with contextlib.suppress(Rejected):
+                other = self._compute(expected.case.changed(seed=expected.case.seed + 1000 + step))
+                for name in expected.standards.keys() & other.standards.keys():
+                    standard = expected.standards[name]
+                    standard.wider_limit = max(standard.wider_limit, other.standards[name].limit)
+
+    def _opinions(self, expected: Expected) -> Iterator[tuple[Outputs, bool]]:
+        """Other sound results, and whether the rule's margin is due on top of each one's error."""
+        inputs = expected.inputs
+        random = torch.Generator().manual_seed(expected.case.seed)
+
+        def nudged(by: float) -> Outputs:
+            def nudge(tensor: Tensor) -> Tensor:
+                noise = torch.rand(tensor.shape, generator=random, dtype=torch.float64)
+                return tensor.double() * (1 + by * (2 * noise - 1))
+
+            data = [name for name, role in inputs.roles.items() if role != "table"]
+            return self._truth(inputs.replaced({name: nudge(inputs.values[name]) for name in data}))
+
+        with contextlib.suppress(Rejected):
+            for function in self.problem.roundings:
+                yield self.run(inputs, function=function), True
+            if self.tf32:
+                yield self.in_tf32(expected), True
+            yield self.run(inputs, SequentialSums()), True
+        if not expected.has_float64_truth:
+            return
+        has_integers = any(standard.scale is None for standard in expected.standards.values())
+        eps = torch.finfo(getattr(torch, expected.case.dtype)).eps
+        with contextlib.suppress(Rejected):
+            # How much the case magnifies a float32 rounding; for integers, which lie on a tie.
+            for _ in range(4 * _PROBES if has_integers else _PROBES):
+                yield nudged(2**-21 if has_integers else 2**-24), True
+            # A user's layer names no other roundings, so allow for one more in its own dtype.
+            for _ in range(_PROBES if self.problem.is_example and eps > 1e-4 else 0):
+                yield nudged(eps / 2), False
+
+
+def _shapes(outputs: Outputs) -> dict[str, torch.Size]:
+    return {name: output.shape for name, output in outputs.items()}
+
+
+def study_reference(problem: Problem, device: Device, case: Case) -> None:
+    """Runs a user's reference on their example: it must work and repeat, and may write in place."""
+    expectations = Expectations(problem, device, backward=False, tf32=False)
+    inputs = expectations.inputs(case)
+    problem.reference_writes = tuple(inputs.roles)  # So that all come back, to be compared.
+    try:
+        first, again = expectations.run(inputs), expectations.run(inputs)
+    except Rejected as rejection:
+        raise UsageError(f"the example does not work: {rejection}") from None
+    after = {name: first.pop(f"{name} after the call") for name in inputs.roles}
+    if not device.has_values:
+        problem.reference_writes = problem.declared_writes(problem.reference)
+        return
+    problem.reference_writes = tuple(n for n in after if not same_bits(after[n], inputs.values[n]))
+    if not (first or problem.reference_writes):
+        raise UsageError("the reference neither returns a tensor nor writes to an argument")
+    for name, output in first.items():
+        if not torch.allclose(output.double(), again[name].double(), 1e-2, 1e-5, equal_nan=True):
+            raise CouldNotRun(
+                "the reference gives other results on each call, so it defines nothing; "
+                "if it is a module with dropout, call its .eval()"
+            )

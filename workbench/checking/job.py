@@ -1,0 +1,125 @@
+"""A check, as the worker runs it. Its findings stream to the parent as events."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from workbench.cases.layouts import place_inputs
+from workbench.cases.plan import plan
+from workbench.cases.recipe import Case
+from workbench.checking.comparing import describe_tensor
+from workbench.checking.consistency import consistency
+from workbench.checking.diagnosis import diagnose
+from workbench.checking.report import Cause, Failure, Finished, Started
+from workbench.checking.request import CheckRequest
+from workbench.checking.shrinking import Shrunk, shrink
+from workbench.checking.subject import prepare
+from workbench.checking.trial import Attempt, Trial
+from workbench.devices.device import VERSIONS, Debugging, Device
+from workbench.errors import CouldNotRun
+from workbench.workers.channel import Channel, ParentInput
+
+_SHOWN_ELEMENTS = 12
+
+
+def run(request: CheckRequest, device: Device, channel: Channel) -> Finished:
+    debugging = None if request.program is None else Debugging(request.program)
+    device.start_job(request.exhaustive, debugging)
+    if debugging:
+        return _debug(request, device, channel)
+    return _Check(request, device, channel).run()
+
+
+def _debug(request: CheckRequest, device: Device, channel: Channel) -> Finished:
+    import pdb
+
+    stdin, hook = sys.stdin, sys.breakpointhook
+    sys.stdin, sys.breakpointhook = ParentInput(channel), pdb.set_trace
+    try:
+        return _Check(request, device, channel).run()
+    finally:
+        sys.settrace(None)
+        sys.stdin, sys.breakpointhook = stdin, hook
+
+
+@dataclass
+class _Check:
+    request: CheckRequest
+    device: Device
+    channel: Channel
+
+    def _new_trial(self) -> Trial:
+        subject = prepare(self.request.layer, self.request.candidate, self.device, self.channel)
+        return Trial(subject, self.channel, self.request.backward)
+
+    def run(self) -> Finished:
+        request, device, channel = self.request, self.device, self.channel
+        trial = self._new_trial()
+        problem = trial.problem
+        dtypes = request.dtypes or problem.dtypes
+        for dtype in dtypes:
+            problem.require_dtype(dtype)
+        usable = [dtype for dtype in dtypes if not device.lacks(getattr(torch, dtype))]
+        if request.cases is None:
+            cases = [problem.usual.changed(dtype=dtype) for dtype in dtypes if dtype not in usable]
+            cases += plan(problem, usable, request.seed, device.has_values) if usable else []
+        else:
+            spelt_out = (
+                case.changed(dtype=dtype)
+                for case in request.cases
+                for dtype in ([case.dtype] if case.dtype else dtypes)
+            )
+            cases = [problem.complete(case, device.has_values) for case in spelt_out]
+        channel.emit(Started(len(cases), device.describe(), VERSIONS))
+
+        first = None
+        for case in cases if request.cases is not None else self._with_configs(cases):
+            attempt = trial.attempt(case)
+            channel.emit(attempt.result)
+            if attempt.result.status == "failed":
+                first = first or attempt
+                if channel.is_spoiled or not request.keep_going:
+                    break
+        observations = device.observations
+        if first and not channel.is_spoiled and not device.debugging:
+            device.observations = type(observations)()
+            return Finished(observations, failure=self._explain(first))
+        if first or request.cases is not None or not (usable and device.has_values):
+            return Finished(observations)
+        repeats, batch_invariant = consistency(trial, usable)
+        return Finished(observations, repeats=repeats, batch_invariant=batch_invariant)
+
+    def _with_configs(self, cases: list[Case]) -> Iterator[Case]:
+        """An autotuner may pick any of its configurations, so they take turns, and each gets one."""
+        for index, case in enumerate(cases):
+            yield case.changed(config=index % self.device.config_count)
+        usual = next(c for c in reversed(cases) if c.values == "normal")
+        yield from (usual.changed(config=c) for c in range(len(cases), self.device.config_count))
+
+    def _explain(self, first: Attempt) -> Failure:
+        trial = self._new_trial()
+        alone = trial.attempt(first.result.case)
+        if alone.result.status != "failed":
+            evidence = "the case passes on a freshly loaded candidate, so it keeps state or races"
+            causes = [Cause("stale result", evidence)]
+            return Failure(first.result, first.result, tuple(causes), is_repeatable=False)
+        try:
+            shrunk = shrink(trial, alone)
+            causes = diagnose(trial, alone, shrunk)
+        except CouldNotRun:
+            shrunk, causes = Shrunk(alone), []
+        smallest = shrunk.smallest.result
+        return Failure(first.result, smallest, tuple(causes), self._inputs(trial, smallest.case))
+
+    def _inputs(self, trial: Trial, case: Case) -> dict[str, str]:
+        inputs = trial.expectations.of(case).inputs
+        meta = inputs.replaced({n: t.to("meta") for n, t in inputs.tensors().items()})
+        placed = place_inputs(meta, case.layout, torch.device("meta")).inputs
+        shown = {name: repr(value)[:80] for name, value in inputs.values.items() if name not in inputs.roles}
+        for name, tensor in inputs.tensors().items():
+            shown[name] = describe_tensor(placed.values[name])
+            if 0 < tensor.numel() <= _SHOWN_ELEMENTS and not tensor.is_meta:
+                shown[name] += " = " + " ".join(f"{value:.6g}" for value in tensor.flatten().tolist())
+        return {name: shown[name] for name in inputs.values}

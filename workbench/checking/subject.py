@@ -1,0 +1,128 @@
+"""The problem and the candidate that a request names, rebuilt inside the worker."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import layerops
+from layerops.dispatch.limits import limits_of
+from layerops.dispatch.registry import find
+from workbench.candidates.freezing import PRODUCTION
+from workbench.candidates.loading import forget_user_code, load
+from workbench.candidates.snapshot import Snapshot
+from workbench.cases.example import ExampleProblem
+from workbench.cases.maker import Inputs
+from workbench.cases.problem import Function, OpProblem, Problem, signature_of
+from workbench.checking.expectations import study_reference
+from workbench.checking.request import Layer
+from workbench.checking.torch_settings import OwnSettings
+from workbench.devices.device import Device
+from workbench.errors import CouldNotRun, UsageError
+from workbench.workers.channel import Channel
+
+
+@dataclass
+class Subject:
+    problem: Problem
+    snapshot: Snapshot
+    function: Function
+    device: Device
+    settings: OwnSettings
+    writes: tuple[str, ...]
+
+    @contextlib.contextmanager
+    def running(self, poison: bool = False) -> Iterator[None]:
+        with self.settings.applied(poison), self.device.running():
+            yield
+
+    def obstacle(self, inputs: Inputs) -> str | None:
+        """Why it declines these inputs, if it does."""
+        args, kwargs = self.problem.arguments(inputs.values)
+        if self.snapshot.implementation and isinstance(self.problem, OpProblem):
+            return self.problem.op.obstacle(self.snapshot.name, args)
+        supports = limits_of(self.function).supports
+        return "outside its `supports`" if supports and not supports(*args, **kwargs) else None
+
+
+def _implementation(problem: Problem | None, name: str) -> Function:
+    if not isinstance(problem, OpProblem):
+        raise UsageError(f"{name!r} is no cell's kernel; give a callable or 'file.py:function'")
+    public = getattr(layerops, problem.name)
+    if name == PRODUCTION:
+        return public
+    try:
+        problem.op.require(name)
+    except ValueError as error:
+        raise UsageError(f"{error}, and a file's function is given as 'file.py:function'") from None
+
+    def chosen(*args: Any) -> Any:
+        with layerops.use(**{problem.name: name}):
+            return public(*args)
+
+    return chosen
+
+
+def _require_signature(problem: Problem, function: Function, name: str) -> None:
+    if not (signature := signature_of(function)):
+        return
+    with torch.device("meta"):
+        args, kwargs = problem.arguments(problem.build(problem.usual).values)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        wanted = signature_of(problem.reference) or inspect.Signature()
+        raise CouldNotRun(
+            f"{name}({', '.join(signature.parameters)}) has the wrong signature: {error}; "
+            f"it must take ({', '.join(wanted.parameters)})"
+        ) from None
+
+
+def op_problem(name: str) -> OpProblem:
+    try:
+        return OpProblem(find(name))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def load_candidate(
+    problem: Problem | None, snapshot: Snapshot, device: Device, channel: Channel
+) -> tuple[Function, OwnSettings]:
+    settings = OwnSettings()
+    if snapshot.implementation:
+        return _implementation(problem, snapshot.name), settings
+    channel.begin(f"loading {snapshot.name}", is_candidate=True)
+    with settings.applied(), device.running():
+        function = load(snapshot)
+    if type(function).__name__ in ("JITFunction", "Autotuner", "Heuristics"):
+        raise CouldNotRun(
+            f"{snapshot.name} is a Triton kernel; give the Python function that launches it"
+        )
+    return function, settings
+
+
+def prepare(layer: Layer, snapshot: Snapshot, device: Device, channel: Channel) -> Subject:
+    """Loads everything afresh, so no state is left from an earlier job."""
+    forget_user_code()
+    problem: Problem
+    if layer.reference is None or layer.example is None:
+        problem = op_problem(layer.name)
+        function, settings = load_candidate(problem, snapshot, device, channel)
+        if isinstance(function, torch.nn.Module):
+            function.to(device.place)
+    else:
+        reference, _ = load_candidate(None, layer.reference, device, channel)
+        function, settings = load_candidate(None, snapshot, device, channel)
+        key = (layer.reference.digest, layer.example.digest)
+        problem = ExampleProblem(layer.name, key, reference, function, load(layer.example))
+        channel.begin("running the reference on the example")
+        study_reference(problem, device, problem.example_case)
+    _require_signature(problem, function, snapshot.name)
+    try:
+        writes = problem.declared_writes(function)
+    except TypeError as error:
+        raise CouldNotRun(f"{snapshot.name}: {error}") from None
+    return Subject(problem, snapshot, function, device, settings, writes)

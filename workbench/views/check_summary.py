@@ -1,0 +1,124 @@
+"""What a check's report says, in words that its text and HTML forms share."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from workbench.checking.report import CaseResult, CheckReport, CompiledKernel
+
+STATUS_WORDS = {"passed": "PASSED", "failed": "FAILED", "could_not_run": "COULD NOT RUN"}
+_LONGEST_TEST = 16  # In lines.
+
+
+@dataclass
+class Section:
+    title: str
+    lines: list[str] = field(default_factory=list)
+    is_code: bool = False
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def headline(report: CheckReport) -> str:
+    subject = f"{report.candidate} as {report.op} on {report.target}"
+    if report.failure:
+        names = [cause.name for cause in report.failure.causes]
+        return f"{subject}: {', '.join(names) or report.failure.first.kind.replace('_', ' ')}"
+    if not report.passed:
+        return f"{subject}: {report.reason.splitlines()[0] if report.reason else 'unfinished'}"
+    skipped = len(report.with_status("skipped"))
+    ran = counted(len(report.results) - skipped, "case")
+    return f"{subject}: {ran}" + (f", {skipped} skipped" if skipped else "")
+
+
+def sections(report: CheckReport) -> list[Section]:
+    found = [
+        *_failure(report),
+        Section("Why", report.reason.splitlines()[1:], is_code=True),
+        Section("Covered", _coverage(report) if report.passed else []),
+        Section("Results", _results(report) if report.passed else []),
+        Section("Skipped", _skipped(report.with_status("skipped"))),
+        Section("Compiled", _compiled(report.observations.kernels)),
+        Section("Mocked", [f"{n} ×{c}" for n, c in report.observations.mocked_calls.items()]),
+        Section("Notes", report.observations.notes),
+        Section("Ran on", [report.ran_on] if report.ran_on else []),
+    ]
+    return [section for section in found if section.lines]
+
+
+def _failure(report: CheckReport) -> list[Section]:
+    if not (failure := report.failure):
+        return []
+    failed = len(report.with_status("failed"))
+    others = [f"{failed} of {len(report.results)} cases failed"] if failed > 1 else []
+    smallest = [str(failure.smallest.case), *(f"{n}: {v}" for n, v in failure.inputs.items())]
+    if failure.smallest != failure.first:
+        smallest += failure.smallest.detail.splitlines()[:1]
+    test = failure.test.splitlines()
+    return [
+        Section("Case", [str(failure.first.case), *others]),
+        Section("Found", failure.first.detail.splitlines(), is_code="\n" in failure.first.detail),
+        Section("Looks like", [f"{cause.name}: {cause.evidence}" for cause in failure.causes]),
+        Section("Smallest", smallest if failure.inputs else []),
+        Section("Test", test if len(test) <= _LONGEST_TEST else ["see report.failure.test"], True),
+    ]
+
+
+def _listed(values: Iterable[object]) -> str:
+    return ", ".join(map(str, dict.fromkeys(values)))
+
+
+def _coverage(report: CheckReport) -> list[str]:
+    cases = [result.case for result in report.with_status("passed")]
+    settings = []
+    for name, _ in cases[0].settings:
+        seen = sorted({case[name] for case in cases})
+        settings.append(f"{name} " + (_listed(seen) if len(seen) < 5 else f"{seen[0]} to {seen[-1]:,}"))
+    lines = [_listed(case.dtype for case in cases) + ("; with gradients" * report.backward)]
+    lines += ["; ".join(settings)] if settings else []
+    if report.target != "meta":
+        lines.append(f"values: {_listed(case.values for case in cases)}")
+    ranks = _listed(f"{rank}-D" for rank in sorted({case.rank for case in cases} - {2}))
+    return [*lines, f"layouts: {_listed(case.layout for case in cases)}" + (ranks and f"; {ranks}")]
+
+
+def _results(report: CheckReport) -> list[str]:
+    lines = []
+    if measured := [result for result in report.results if result.allowed]:
+        worst = max(measured, key=lambda result: (result.error or 0) / (result.allowed or 1))
+        lines.append(f"nearest its limit: {worst.error:.3g} of {worst.allowed:.3g} units, on {worst.case}")
+    if (share := report.identical_share) is not None:
+        percent = 100 if share == 1 else min(100 * share, 99.9)
+        lines.append(f"{percent:.3g}% of elements match the reference bit for bit")
+    if report.repeats is not None:
+        lines.append("results repeat" if report.repeats else "results differ from call to call")
+    if report.batch_invariant is not None and report.repeats:
+        verb = "did not depend" if report.batch_invariant else "depend"
+        lines.append(f"a row's bits {verb} on the batch around it")
+    return lines
+
+
+def _skipped(results: list[CaseResult]) -> list[str]:
+    reasons = Counter(result.detail.partition(" (")[0] for result in results)
+    firsts = {result.detail.partition(" (")[0]: result for result in reversed(results)}
+    return [
+        f"{counted(count, 'case')}, such as {firsts[reason].case}: {firsts[reason].detail}"
+        for reason, count in reasons.items()
+    ]
+
+
+def _compiled(kernels: list[CompiledKernel]) -> list[str]:
+    lines = []
+    for name in dict.fromkeys(kernel.name for kernel in kernels):
+        variants = [kernel for kernel in kernels if kernel.name == name]
+        worst = max(variants, key=lambda kernel: kernel.spilled_bytes)
+        spills = f"spills {worst.spilled_bytes:,} bytes at {worst.variant}"
+        lines.append(
+            f"{name}, {counted(len(variants), 'variant')}: "
+            f"up to {max(kernel.registers for kernel in variants)} registers and "
+            f"{max(kernel.shared_bytes for kernel in variants):,} bytes of shared memory; "
+            f"{spills if worst.spilled_bytes else 'no spills'}"
+        )
+    return lines
