@@ -43,3 +43,9 @@ def describe(error: BaseException) -> str:
     message = str(error).strip()
     title = f"{type(error).__name__}: {message[:2000]}" if message else type(error).__name__
     return "\n".join([title, *(text.rstrip() for text in traceback.format_list(shown))])
+
+
+def users_line() -> str:
+    """ " at file, line 3", for the innermost of the user's frames on this stack."""
+    frames = [frame for frame in traceback.extract_stack() if is_users_file(frame.filename)]
+    return f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""

@@ -23,8 +23,8 @@ class Inputs:
     def tensors(self) -> dict[str, Tensor]:
         return {name: self.values[name] for name in self.roles}
 
-    def replaced(self, tensors: dict[str, Tensor]) -> "Inputs":
-        return Inputs(self.values | tensors, self.roles)
+    def replaced(self, values: dict[str, Any]) -> "Inputs":
+        return Inputs(self.values | values, self.roles)
 
 
 def _spread(rows: int, dims: int) -> tuple[int, ...]:

@@ -17,6 +17,8 @@ INCOMING, GRADIENT = "incoming gradient of ", "gradient of "
 def _named(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield name, torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+    elif torch.overrides.is_tensor_like(value):
+        yield name, torch.clone(value)
     elif isinstance(value, bool | int | float):
         yield name, torch.tensor(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):

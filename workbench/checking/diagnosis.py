@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from workbench.cases.layouts import same_bits
 from workbench.cases.recipe import Case
 from workbench.checking.arithmetic import EmptyIsZero
 from workbench.checking.calling import INCOMING
@@ -62,7 +63,20 @@ class _Pattern:
         if "layout" in self.shrunk.passes_with or "rank" in self.shrunk.passes_with:
             return  # Any pattern is only a symptom of reading the wrong elements.
         found = self._unwritten() or self._overflow() or self._tf32() or self._scale()
-        yield from filter(None, (found, self._edge()))
+        yield from filter(None, (self._ignored_argument(), found, self._edge()))
+
+    def _ignored_argument(self) -> Cause | None:
+        problem, inputs = self.trial.problem, self.expected.inputs
+        for option, choices in problem.options.items():
+            other = self.case.changed(**{option: next(c for c in choices[::-1] if c != self.case[option])})
+            values = problem.build(other).values if problem.allows(other) else {}
+            for name in values.keys() - inputs.roles.keys():
+                if isinstance(values[name], float | int) and values[name] != inputs.values[name]:
+                    again = self.trial.outputs_for(other, inputs.replaced({name: values[name]})) or {}
+                    if self.name in again and same_bits(again[self.name], self.first.outputs[self.name]):
+                        evidence = f"the same bits come out for {inputs.values[name]} and {values[name]}"
+                        return Cause(f"ignored {name}", evidence)
+        return None
 
     def _unwritten(self) -> Cause | None:
         if not self.rows[self.wrong].isnan().all():
@@ -115,7 +129,8 @@ class _Pattern:
             start = int(self.wrong.any(dim).int().argmax())
             tail = self.wrong[:, start:] if dim == 0 else self.wrong[start:]
             # With more right before the tail than luck would leave.
-            is_clear = start * self.wrong.shape[dim] >= 16 and tail.double().mean() > 0.7
+            is_long = start >= (4 if dim == 0 else 1) and start * self.wrong.shape[dim] >= 16
+            is_clear = is_long and tail.double().mean() > 0.7
             if is_clear and (dim == 0 or self.case.values in ("normal", "tiny", "wide", "offset")):
                 evidence = f"all is right before {noun} {start}, and wrong from there to the end"
                 return Cause(name if dim == 0 else f"{name} {start}", evidence)

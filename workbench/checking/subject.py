@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -69,8 +70,7 @@ def _implementation(problem: Problem | None, name: str) -> Function:
 def _require_signature(problem: Problem, function: Function, name: str) -> None:
     if not (signature := signature_of(function)):
         return
-    with torch.device("meta"):
-        args, kwargs = problem.arguments(problem.build(problem.usual).values)
+    args, kwargs = problem.arguments(defaultdict(object))
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:

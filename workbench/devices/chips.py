@@ -17,6 +17,10 @@ class Chip:
     float32_flops: float
     half_flops: float  # Dense, on the matrix units.
 
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return 2**31 - 1, 65_535, 65_535
+
 
 CHIPS = {
     chip.name: chip

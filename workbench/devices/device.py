@@ -16,7 +16,10 @@ from workbench.devices.targets import Target
 from workbench.errors import CouldNotRun
 from workbench.tracebacks import describe, headline
 
-_NEEDS_GPU = "0 active drivers|not compiled with CUDA|no NVIDIA driver|accessed from Triton"
+NEEDS_GPU = re.compile(
+    "0 active drivers|not compiled with CUDA|no NVIDIA driver|No (CUDA|HIP) GPUs|accessed from Triton"
+    "|not linked with support|without ATen_cuda|dummy base class|torch.cuda.\\w+ requires CUDA"
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Device:
         """An error that comes from this machine or target says nothing about the candidate."""
         if isinstance(error, ImportError):
             raise CouldNotRun(f"it needs a package that is missing here: {describe(error)}")
-        if self.place.type != "cuda" and re.search(_NEEDS_GPU, str(error)):
+        if self.place.type != "cuda" and NEEDS_GPU.search(str(error)):
             raise CouldNotRun(
                 f"it needs a GPU, and the target is {self.target.name}; "
                 f"use the target 'cuda', or 'fake:cuda' without one ({headline(error)})"

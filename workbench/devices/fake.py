@@ -1,0 +1,130 @@
+"""What every fake accelerator shares. Its patches are made in the worker, and nowhere else."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import _get_current_function_mode_stack
+
+from workbench.devices.device import NEEDS_GPU, Device
+from workbench.devices.placement import Placement, is_on_host, on_host
+from workbench.devices.targets import Target
+from workbench.errors import CouldNotRun
+from workbench.tracebacks import describe
+
+Patch = tuple[Any, str, Any]
+
+
+@contextlib.contextmanager
+def patched(patches: list[Patch]) -> Iterator[None]:
+    originals = [(owner, name, getattr(owner, name)) for owner, name, _ in patches]
+    try:
+        for owner, name, value in patches:
+            setattr(owner, name, value)
+        yield
+    finally:
+        for owner, name, value in originals:
+            setattr(owner, name, value)
+
+
+def answering(answer: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: answer
+
+
+# What `torch.cuda`, `torch.hpu` and their like answer, for one device that is always in step.
+DEVICE_CALLS = {
+    "is_available": True,
+    "is_bf16_supported": True,
+    "device_count": 1,
+    "current_device": 0,
+    "set_device": None,
+    "synchronize": None,
+    "empty_cache": None,
+    "manual_seed_all": None,
+    "_is_in_bad_fork": False,
+}
+
+
+class FakeAccelerator(Device):
+    def __init__(self, target: Target, kind: str) -> None:
+        super().__init__(target, torch.device("cpu"))
+        self.kind = kind
+        self._placement = Placement(kind, self.admit)
+        self._is_running = False
+        from_numpy, autocast = torch.from_numpy, torch.autocast.__enter__
+
+        def enter_autocast(context: Any) -> Any:
+            if context.device == kind and context._enabled:
+                self.cannot_emulate("autocast")
+            return autocast(context)
+
+        def refuse_compile(function: Any = None, **options: Any) -> Any:
+            if function is None:
+                return refuse_compile
+            return wraps(function, updated=())(lambda *_, **__: self.cannot_emulate("torch.compile"))
+
+        self.patches: list[Patch] = [
+            (torch, "from_numpy", lambda array: on_host(from_numpy(array))),
+            (torch, "compile", refuse_compile),
+            (torch.autocast, "__enter__", enter_autocast),
+            (torch.accelerator, "current_accelerator", answering(torch.device(kind))),
+            (torch.accelerator, "is_available", answering(True)),
+            (torch.accelerator, "synchronize", answering(None)),
+            (BackwardCFunction, "apply", self._placed(BackwardCFunction.apply)),
+        ]
+        self._adopt_custom_ops()
+
+    def cannot_emulate(self, what: str) -> NoReturn:
+        raise CouldNotRun(f"{self.target.name} cannot emulate {what}; it needs the real device")
+
+    def admit(self, dtype: torch.dtype, is_sent: bool) -> None:
+        """Raises if the device cannot hold this dtype."""
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu and not is_on_host(tensor)
+
+    def _placed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """torch leaves our mode while it runs an op, and so also in the Python that the op calls."""
+
+        @wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            is_due = self._is_running and self._placement not in _get_current_function_mode_stack()
+            with self._placement if is_due else contextlib.nullcontext():
+                return function(*args, **kwargs)
+
+        return run
+
+    def _adopt_custom_ops(self) -> None:
+        """A `torch.library` kernel for this device is registered for the CPU, where tensors are."""
+        register, placed = torch.library.Library.impl, self._placed
+        ours = ("CUDA", "HPU", "PrivateUse1")
+
+        @wraps(register)
+        def impl(library: Any, name: Any, kernel: Any, dispatch_key: str = "", **options: Any) -> Any:
+            key = dispatch_key or library.dispatch_key
+            is_torchs = library.ns in ("aten", "prims") or library.ns.startswith("_inductor")
+            if not is_torchs and key in (*ours, "", "CompositeExplicitAutograd"):
+                kernel = placed(kernel)
+                if key in ours:
+                    dispatch_key, options = "CPU", options | {"allow_override": True}
+            return register(library, name, kernel, dispatch_key, **options)
+
+        torch.library.Library.impl = impl  # type: ignore[method-assign, assignment]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._is_running = True
+        try:
+            with patched(self.patches), self._placement:
+                yield
+        finally:
+            self._is_running = False
+
+    def refuse_if_at_fault(self, error: Exception) -> None:
+        if NEEDS_GPU.search(str(error)):
+            raise CouldNotRun(f"{self.target.name} cannot emulate what it calls: {describe(error)}")
+        super().refuse_if_at_fault(error)

@@ -1,0 +1,203 @@
+"""A Triton driver with no GPU behind it. Triton compiles as usual; a launch goes to the emulator."""
+
+import contextlib
+import copy
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler.errors import CompilationError
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources
+
+from workbench.checking.report import CompiledKernel
+from workbench.devices.chips import Chip
+from workbench.devices.device import Device
+from workbench.devices.fake import answering
+from workbench.devices.gpu import frontend, resources
+from workbench.devices.gpu.launch import Launch
+from workbench.errors import CouldNotRun, KernelFault
+
+_THREADS, _REGISTERS = 1024, 65_536  # The most for one program.
+_MOST_IR_CHARACTERS = 300_000
+
+
+class Driver:
+    def __init__(self, device: Device, chip: Chip, still_working: Callable[[], None]) -> None:
+        self.device, self.chip, self.still_working = device, chip, still_working
+        major, minor = chip.capability
+        if chip.family == "cuda":
+            self.target = GPUTarget("cuda", 10 * major + minor, chip.warp_size)
+        else:
+            self.target = GPUTarget("hip", chip.name, chip.warp_size)
+        self.backend = triton.compiler.make_backend(self.target)
+        self.get_current_target = answering(self.target)
+        self.get_current_device = self.get_current_stream = answering(0)
+        self.get_active_torch_device = answering(torch.device("cuda", 0))
+        self.get_device_interface = answering(torch.cuda)
+        self.get_device_capability = answering(chip.capability)
+        self.utils = SimpleNamespace(
+            get_device_properties=answering(self._properties()),
+            load_binary=self._load_binary,
+            unload_module=answering(None),
+        )
+        self._compiled: dict[Any, Any] = {}
+        self._usage: dict[bytes, tuple[int, int]] = {}
+        self._real_compile, self._real_tuned_run = triton.compiler.compile, Autotuner.run
+        triton.compiler.compile = self._compile
+        Autotuner.run = lambda tuner, *args, **kwargs: self._run_tuned(tuner, args, kwargs)
+        triton.runtime.driver.set_active(self)
+        warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")  # The emulator never fuses.
+
+    def _properties(self) -> dict[str, int]:
+        return {
+            "max_shared_mem": self.chip.shared_bytes,
+            "max_num_regs": _REGISTERS,
+            "multiprocessor_count": self.chip.multiprocessors,
+            "warpSize": self.chip.warp_size,
+            "max_threads_per_sm": 2048,
+        }
+
+    def get_benchmarker(self) -> Any:
+        raise CouldNotRun(f"it times a kernel, and {self.device.target.name} has no timings")
+
+    def forget_kernels(self) -> None:
+        for kernel in self._compiled.values():
+            kernel.src.fn.device_caches.clear()
+        self._compiled.clear()
+        self._usage.clear()
+
+    def _compile(self, source: Any, target: Any = None, options: Any = None) -> Any:
+        """Variants that differ only in alignment share one compilation, unless exhaustive."""
+        alignment = str(source.attrs) if self.device.exhaustive else ""
+        key = (id(source.fn), str(source.signature), str(source.constants), str(options), alignment)
+        if key not in self._compiled:
+            with self._debuggable(), _as_compile_error(source.fn):
+                kernel = self._real_compile(source, target, options)
+            source.options = self.backend.parse_options(options)
+            self._record(kernel)
+            self._compiled[key] = kernel
+        return self._compiled[key]
+
+    @contextlib.contextmanager
+    def _debuggable(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.device.debugging:  # In a cache apart: a later check must not find it compiled.
+                stack.enter_context(frontend.compiling_without_debug_calls())
+                stack.enter_context(triton.knobs.cache.scope())
+                triton.knobs.cache.dir = stack.enter_context(tempfile.TemporaryDirectory())
+            yield
+
+    def _record(self, kernel: Any) -> None:
+        assembly, source = kernel.asm, kernel.src
+        if "cubin" in assembly:
+            registers, spilled = resources.of_cubin(assembly["cubin"])
+        else:
+            registers, spilled = resources.of_amdgcn(assembly["amdgcn"])
+        self._usage[kernel.kernel] = registers, spilled
+        names, kernels = source.fn.arg_names, self.device.observations.kernels
+        pointers = [kind for kind in source.signature.values() if str(kind).startswith("*")]
+        constants = (f"{names[path[0]]}={value}" for path, value in source.constants.items())
+        is_first = all(each.name != kernel.name for each in kernels)
+        stages = ("ttir", "ttgir", "ptx", "amdgcn") if is_first else ()
+        kernels.append(
+            CompiledKernel(
+                kernel.name,
+                " ".join([*(kind[1:] for kind in pointers[:1]), *constants]),
+                registers,
+                spilled,
+                kernel.metadata.shared,
+                kernel.metadata.num_warps,
+                {name: assembly[name][:_MOST_IR_CHARACTERS] for name in stages if name in assembly},
+            )
+        )
+
+    def _load_binary(self, name: str, binary: bytes, *_: Any) -> tuple[Any, ...]:
+        registers, spilled = self._usage[binary]
+        return name, name, registers, spilled // 4, _THREADS
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        def launcher(x: int, y: int, z: int, *rest: Any) -> None:
+            grid = (x.__index__(), y.__index__(), z.__index__())
+            if not all(0 <= size <= most for size, most in zip(grid, self.chip.grid)):
+                what = f"the grid {grid} of {metadata.name} is over the limit of {self.chip.grid}"
+                raise KernelFault("grid_too_large", what)
+            values = rest[-len(source.signature) :]
+            with torch._C.DisableTorchFunction():
+                launch = Launch(self.device, grid, self.still_working)
+                frontend.emulate(launch, source, self.backend, source.options, values)
+
+        return launcher
+
+    def _run_tuned(self, tuner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """With no timings, the case says which configuration runs; the next, if it does not fit."""
+        if len(tuner.configs) == 1:
+            return self._real_tuned_run(tuner, *args, **kwargs)
+        tuner.nargs = dict(zip(tuner.arg_names, args))
+        named = tuner.nargs | kwargs
+        configs = tuner.prune_configs(kwargs)
+        self.device.config_count = max(self.device.config_count, len(configs))
+        key = str([named.get(k) for k in tuner.keys] + [getattr(v, "dtype", 0) for v in named.values()])
+        for step in range(len(configs)):
+            single = copy.copy(tuner)
+            config = tuner.best_config = configs[(self.device.config + step) % len(configs)]
+            single.configs = [config]
+            try:
+                if key not in tuner.cache and len(configs) > 1:
+                    self._run_as_tuning_does(single, named | config.all_kwargs(), args, kwargs)
+                result = self._real_tuned_run(single, *args, **kwargs)
+                tuner.cache[key] = config
+                return result
+            except (OutOfResources, _Unfit) as error:
+                if step == len(configs) - 1:
+                    raise
+                self.device.observations.note(f"The autotuner drops {config}: {type(error).__name__}.")
+
+    def _run_as_tuning_does(self, single: Any, named: Any, args: Any, kwargs: Any) -> None:
+        """Tuning runs the kernel many times on the real arguments, which breaks an accumulator."""
+        single.pre_hook(named)
+        try:
+            self._real_tuned_run(single, *args, **kwargs)
+        finally:
+            single.post_hook(named, exception=None)
+        single.pre_hook(named, reset_only=True)
+
+
+class _Unfit(KernelFault):
+    """A compile error for which an autotuner drops the configuration."""
+
+
+@contextlib.contextmanager
+def _as_compile_error(function: Any) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CouldNotRun(f"Triton's compiler cannot run here: {error}") from None
+    except Exception as error:
+        causes = [error]
+        while isinstance(causes[-1].__cause__, Exception):
+            causes.append(causes[-1].__cause__)
+        located = [cause for cause in causes if isinstance(cause, CompilationError)]
+        message = getattr(causes[-1], "error_message", None) or str(causes[-1])[:2000]
+        where = ""
+        if located and (line := getattr(located[0].node, "lineno", None)):
+            text = function.src.splitlines()[line - 1].strip()
+            line += frontend.line_before(function)
+            where = f"\nat {function.fn.__code__.co_filename}, line {line}\n    {text}"
+        is_unfit = any(type(c).__name__ in ("CompileTimeAssertionFailure", "PTXASError") for c in causes)
+        fault = _Unfit if is_unfit else KernelFault
+        raise fault("compile_error", f"{function.__name__} does not compile: {message}{where}") from None
+
+
+@contextlib.contextmanager
+def resource_faults() -> Iterator[None]:
+    try:
+        yield
+    except OutOfResources as error:
+        message = f"a kernel needs {error.required:,} of {error.name}, and the chip has {error.limit:,}"
+        raise KernelFault("out_of_resources", f"{message}; use smaller blocks or fewer stages") from None

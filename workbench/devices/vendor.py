@@ -1,0 +1,54 @@
+"""A declared accelerator, programmed through PyTorch: its packages mocked, its dtypes enforced."""
+
+import sys
+from typing import Any
+
+import torch
+
+from workbench.cases.recipe import dtype_name
+from workbench.devices.declarations import FakeDevice
+from workbench.devices.fake import DEVICE_CALLS, FakeAccelerator
+from workbench.devices.mocks import Mock, Vendor
+from workbench.devices.targets import Target
+from workbench.errors import UsageError
+
+
+class VendorDevice(FakeAccelerator):
+    def __init__(self, target: Target, declaration: FakeDevice) -> None:
+        name = declaration.name
+        if name in ("cpu", "cuda", "meta") or not name.isidentifier():
+            raise UsageError(f"a fake device cannot be called {name!r}")
+        try:
+            torch.device(name)
+        except RuntimeError:
+            torch.utils.rename_privateuse1_backend(name)
+        super().__init__(target, name)
+        self._sent = {dtype_name(dtype) for dtype in declaration.dtypes}
+        self._held = self._sent | {dtype_name(dtype) for dtype in declaration.working_dtypes}
+
+        usual = {f"torch.{name}.{call}": answer for call, answer in DEVICE_CALLS.items()}
+        usual[f"torch.{name}.is_bf16_supported"] = "bfloat16" in self._sent
+        packages = (*declaration.packages, f"torch.{name}")
+        vendor = Vendor(packages, usual | dict(declaration.answers), self._record)
+        sys.meta_path.insert(0, vendor)
+        setattr(torch, name, sys.modules.setdefault(f"torch.{name}", Mock(f"torch.{name}", vendor)))
+        setattr(torch.ops, name, Mock(f"torch.ops.{name}", vendor))
+        setattr(torch.Tensor, name, lambda tensor, *_, **__: tensor.to(name))
+        setattr(torch.Tensor, f"is_{name}", property(lambda tensor: tensor.device.type == name))
+
+    def _record(self, call: str) -> None:
+        if self._is_running:
+            calls = self.observations.mocked_calls
+            calls[call] = calls.get(call, 0) + 1
+
+    def describe(self) -> str:
+        return f"a fake {self.kind} device: the CPU's arithmetic, with this device's dtypes"
+
+    def lacks(self, dtype: torch.dtype) -> bool:
+        return dtype.is_floating_point and dtype_name(dtype) not in self._sent
+
+    def admit(self, dtype: Any, is_sent: bool) -> None:
+        known = self._sent if is_sent else self._held
+        if dtype.is_floating_point and dtype_name(dtype) not in known:
+            verb = "cannot be sent" if is_sent else "has no"
+            raise TypeError(f"{self.kind} {verb} {dtype_name(dtype)}, only {', '.join(sorted(known))}")
