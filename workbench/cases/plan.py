@@ -12,6 +12,7 @@ from workbench.cases.recipe import EXAMPLE, LAYOUTS, VALUES, WEIGHTS, Case
 # In elements read and written. A small case runs in every dtype, and a huge one in just one.
 _SMALL, _BUDGET, _HUGE = 100_000, 300_000, 1_200_000
 _RANDOM_CASES = 12
+_VERY_LONG = 16_384
 
 
 def _least(dim: Dim) -> int:
@@ -119,7 +120,8 @@ class _Planner:
         return case.changed(dtype=next(self._rotation))
 
 
-def plan(problem: Problem, dtypes: Sequence[str], seed: int, has_values: bool) -> list[Case]:
+def plan(problem: Problem, dtypes: Sequence[str], seed: int, has_values: bool, is_frugal: bool) -> list[Case]:
+    """`is_frugal` keeps the very longest sizes to one dtype: each takes seconds to compile."""
     planner = _Planner(problem, dtypes, seed)
     first = [c.changed(dtype=dtype) for c in planner.at_usual_size() for dtype in dtypes]
     if problem.is_example and problem.dtypes[0] in dtypes:
@@ -127,6 +129,10 @@ def plan(problem: Problem, dtypes: Sequence[str], seed: int, has_values: bool) -
     rest = [each for case in planner.at_other_sizes() for each in planner.in_dtypes(case)]
     rest += itertools.islice(planner.drawn(), _RANDOM_CASES)
     rest.append(planner.large(2 * _HUGE if has_values else 2**40))
+    if is_frugal:
+        inner = [name for name, dim in problem.dims.items() if not dim.is_batch]
+        dtype = dtypes[seed % len(dtypes) - 2 if len(dtypes) > 1 else 0]
+        rest = [c.changed(dtype=dtype) if any(c[n] > _VERY_LONG for n in inner) else c for c in rest]
     cases = [*first, *sorted(rest, key=problem.size)]
     if not has_values:
         cases = [case.changed(values="normal", weights="usual", calls=1) for case in cases]

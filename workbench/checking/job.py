@@ -64,7 +64,9 @@ class _Check:
         usable = [dtype for dtype in dtypes if not device.lacks(getattr(torch, dtype))]
         if request.cases is None:
             cases = [problem.usual.changed(dtype=dtype) for dtype in dtypes if dtype not in usable]
-            cases += plan(problem, usable, request.seed, device.has_values) if usable else []
+            is_frugal = bool(device.target.chip) and not request.exhaustive
+            if usable:
+                cases += plan(problem, usable, request.seed, device.has_values, is_frugal)
         else:
             spelt_out = (
                 case.changed(dtype=dtype)
