@@ -172,7 +172,9 @@ def test_what_cannot_be_emulated_has_no_verdict():
 
 
 def test_a_triton_kernel_on_the_cpu_has_no_verdict():
-    report = workbench.check("rms_norm", corpus("right_triton", "rms_norm__one_block"), target="cpu")
+    report = workbench.check(
+        "rms_norm", corpus("right_triton", "rms_norm__one_block"), target="cpu"
+    )
     assert report.status == "could_not_run"
     assert "fake:cuda" in report.reason
 

@@ -28,7 +28,9 @@ class Dim:
 ROWS = Dim(19, (0, 1, 2, 3, 8, 16, 33, 64, 129, 1025, 70_000), is_batch=True)
 WIDTH = Dim(576, (1, 2, 3, 8, 31, 64, 100, 129, 768, 1024, 2049, 4096, 5120, 8192, 8193, 32_771))
 TIMED_ROWS = tuple(
-    {"rows": rows, "width": width} for rows in (1, 16, 128, 1024, 8192) for width in (576, 4096, 8192)
+    {"rows": rows, "width": width}
+    for rows in (1, 16, 128, 1024, 8192)
+    for width in (576, 4096, 8192)
 )
 
 

@@ -137,7 +137,9 @@ _tuned_sum_columns = triton.autotune(
 def sum_columns(x, how, tuned=False):
     out, lock = x.new_zeros(x.shape[1], dtype=torch.float32), x.new_zeros(1, dtype=torch.int32)
     kernel = _tuned_sum_columns if tuned else _sum_columns
-    kernel[(len(x),)](x.contiguous(), out, lock, x.shape[1], how, triton.next_power_of_2(x.shape[1]))
+    kernel[(len(x),)](
+        x.contiguous(), out, lock, x.shape[1], how, triton.next_power_of_2(x.shape[1])
+    )
     return out
 
 

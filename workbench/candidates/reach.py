@@ -37,7 +37,9 @@ def global_names(text: str) -> list[str]:
     """The module-level names that `text` reads and does not itself bind."""
 
     def read_in(table: symtable.SymbolTable) -> Iterator[str]:
-        yield from (s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced())
+        yield from (
+            s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()
+        )
         for child in table.get_children():
             yield from read_in(child)
 

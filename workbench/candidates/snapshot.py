@@ -31,7 +31,9 @@ class Snapshot:
     @property
     def source(self) -> str | None:
         """A standalone module that defines the candidate, unless it travels as a pickle."""
-        return "\n\n\n".join(c.text.strip("\n") for c in self.chunks) + "\n" if self.chunks else None
+        return (
+            "\n\n\n".join(c.text.strip("\n") for c in self.chunks) + "\n" if self.chunks else None
+        )
 
     @cached_property
     def digest(self) -> str:

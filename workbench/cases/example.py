@@ -61,8 +61,12 @@ class ExampleProblem(Problem):
 
         ours, theirs = _state_of(reference), _state_of(candidate)
         # Shared weights become inputs, so that they vary, and a weight of all ones hides nothing.
-        self.shares_weights = bool(ours) and ours.keys() == theirs.keys() and all(
-            ours[n].shape == theirs[n].shape and same_bits(ours[n], theirs[n]) for n in ours
+        self.shares_weights = (
+            bool(ours)
+            and ours.keys() == theirs.keys()
+            and all(
+                ours[n].shape == theirs[n].shape and same_bits(ours[n], theirs[n]) for n in ours
+            )
         )
         self._casts_modules = bool(ours and theirs)
         self._modules: dict[tuple[int, torch.dtype, torch.device], Module] = {}
@@ -76,7 +80,9 @@ class ExampleProblem(Problem):
 
         self._lead = next((n for n, tensor in given.items() if _is_wide_float(tensor)), None)
         self._dtype = given[self._lead].dtype if self._lead else torch.float32
-        self.dtypes = tuple(dict.fromkeys([dtype_name(self._dtype), *(DTYPES if self._lead else ())]))
+        self.dtypes = tuple(
+            dict.fromkeys([dtype_name(self._dtype), *(DTYPES if self._lead else ())])
+        )
         fixed = {size for tensor in (*ours.values(), *theirs.values()) for size in tensor.shape}
         fixed |= {value for value in self._example.values() if type(value) is int}
         self._find_dims(given, fixed | {0})
@@ -122,6 +128,14 @@ class ExampleProblem(Problem):
     def example_case(self) -> Case:
         return self.usual.changed(values=EXAMPLE, weights=EXAMPLE)
 
+    def timed(self) -> list[Case]:
+        case = self.example_case.changed(dtype="")
+        sizes = [
+            {name: max(1, int(case[name] * times)) for name in self.batch_dims}
+            for times in (0, 1, 16)
+        ]
+        return list(dict.fromkeys(case.changed(**each) for each in sizes))
+
     def _shape(self, name: str, case: Case) -> tuple[int, ...]:
         shape = self._example[name].shape
         axes = self._axes.get(name, [None] * len(shape))
@@ -162,9 +176,17 @@ class ExampleProblem(Problem):
         if isinstance(function, Module) and self.shares_weights:
             state = {n.removeprefix(_STATE): v for n, v in values.items() if n.startswith(_STATE)}
             return torch.func.functional_call(function, state, args, kwargs)
-        if isinstance(function, Module):
-            function = self._module_beside(function, values[self._lead or next(iter(self._axes))])
-        return function(*args, **kwargs)
+        return self.bound(function, values)(*args, **kwargs)
+
+    def bound(self, function: Function, values: Mapping[str, Any]) -> Function:
+        if not isinstance(function, Module):
+            return function
+        if not self.shares_weights:
+            return self._module_beside(function, values[self._lead or next(iter(self._axes))])
+        module = copy.deepcopy(function)
+        for name, tensor in _state_of(module).items():
+            tensor.data = values[_STATE + name]
+        return module
 
     def _module_beside(self, module: Module, x: Tensor) -> Module:
         """With its own weights, where `x` is. They keep their dtype if the other side's must."""

@@ -57,7 +57,9 @@ class _Planner:
     def in_dtypes(self, case: Case) -> Iterator[Case]:
         size = self.problem.size(case)
         count = len(self.dtypes) if size <= _SMALL else 2 if size <= _HUGE else 1
-        chosen = self.dtypes if count >= len(self.dtypes) else itertools.islice(self._rotation, count)
+        chosen = (
+            self.dtypes if count >= len(self.dtypes) else itertools.islice(self._rotation, count)
+        )
         return (case.changed(dtype=dtype) for dtype in list(chosen))
 
     def at_usual_size(self) -> Iterator[Case]:
@@ -120,7 +122,9 @@ class _Planner:
         return case.changed(dtype=next(self._rotation))
 
 
-def plan(problem: Problem, dtypes: Sequence[str], seed: int, has_values: bool, is_frugal: bool) -> list[Case]:
+def plan(
+    problem: Problem, dtypes: Sequence[str], seed: int, has_values: bool, is_frugal: bool
+) -> list[Case]:
     """`is_frugal` keeps the very longest sizes to one dtype: each takes seconds to compile."""
     planner = _Planner(problem, dtypes, seed)
     first = [c.changed(dtype=dtype) for c in planner.at_usual_size() for dtype in dtypes]
@@ -132,7 +136,9 @@ def plan(problem: Problem, dtypes: Sequence[str], seed: int, has_values: bool, i
     if is_frugal:
         inner = [name for name, dim in problem.dims.items() if not dim.is_batch]
         dtype = dtypes[seed % len(dtypes) - 2 if len(dtypes) > 1 else 0]
-        rest = [c.changed(dtype=dtype) if any(c[n] > _VERY_LONG for n in inner) else c for c in rest]
+        rest = [
+            c.changed(dtype=dtype) if any(c[n] > _VERY_LONG for n in inner) else c for c in rest
+        ]
     cases = [*first, *sorted(rest, key=problem.size)]
     if not has_values:
         cases = [case.changed(values="normal", weights="usual", calls=1) for case in cases]

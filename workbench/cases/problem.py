@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,10 @@ class Problem(ABC):
         args, kwargs = self.arguments(values)
         return function(*args, **kwargs)
 
+    def bound(self, function: Function, values: Mapping[str, Any]) -> Function:
+        """`function`, ready to take just the `arguments`, with none of `call`'s overhead."""
+        return function
+
     def allows(self, case: Case) -> bool:
         return case.rank != 1 or all(case[name] == 1 for name in self.batch_dims)
 
@@ -62,6 +66,20 @@ class Problem(ABC):
         sizes = {name: dim.usual for name, dim in self.dims.items()}
         return Case(self.dtypes[0]).changed(**sizes, **{n: v[0] for n, v in self.options.items()})
 
+    @abstractmethod
+    def timed(self) -> list[Case]:
+        """The cases worth timing, when the user names none."""
+
+    def spelt_out(
+        self, cases: Iterable[Case], dtypes: Sequence[str], has_values: bool
+    ) -> list[Case]:
+        """A case that names no dtype stands for one in each."""
+        return [
+            self.complete(case.changed(dtype=dtype), has_values)
+            for case in cases
+            for dtype in ([case.dtype] if case.dtype else dtypes)
+        ]
+
     def require_dtype(self, name: str) -> None:
         if name not in self.dtypes:
             raise UsageError(f"unknown dtype {name!r}; use one of {', '.join(self.dtypes)}")
@@ -70,13 +88,19 @@ class Problem(ABC):
         """A case as a user wrote it, with what it leaves out filled in."""
         usual = self.usual
         own = (EXAMPLE,) if self.is_example else ()
-        for name, known in (("values", VALUES + own), ("weights", WEIGHTS + own), ("layout", LAYOUTS)):
+        for name, known in (
+            ("values", VALUES + own),
+            ("weights", WEIGHTS + own),
+            ("layout", LAYOUTS),
+        ):
             if (value := getattr(partial, name)) not in known:
                 raise UsageError(f"unknown {name} {value!r}; use one of {', '.join(known)}")
         for name, value in partial.settings:
             if name not in dict(usual.settings):
                 known_names = ", ".join(dict(usual.settings))
-                raise UsageError(f"{self.name} has no size or option {name!r}; it has {known_names}")
+                raise UsageError(
+                    f"{self.name} has no size or option {name!r}; it has {known_names}"
+                )
             if dim := self.dims.get(name):
                 least = 0 if dim.is_batch else dim.step
                 if not isinstance(value, int) or value < least or value % dim.step:
@@ -107,7 +131,12 @@ class OpProblem(Problem):
     def build(self, case: Case) -> Inputs:
         maker = CaseMaker(case)
         values = dict(zip(self._names, self.spec.inputs(maker, **dict(case.settings))))
-        return Inputs(values, {n: maker.role_of(v) for n, v in values.items() if isinstance(v, Tensor)})
+        return Inputs(
+            values, {n: maker.role_of(v) for n, v in values.items() if isinstance(v, Tensor)}
+        )
+
+    def timed(self) -> list[Case]:
+        return [Case().changed(**settings) for settings in self.spec.timed]
 
     def size(self, case: Case) -> int:
         cost = self.spec.cost(1, **dict(case.settings))
@@ -125,6 +154,8 @@ class OpProblem(Problem):
 
 def signature_of(function: Function) -> inspect.Signature | None:
     try:
-        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        return inspect.signature(
+            function.forward if isinstance(function, torch.nn.Module) else function
+        )
     except (TypeError, ValueError):  # A builtin.
         return None

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +44,9 @@ class Case:
 
     def changed(self, **changes: Any) -> "Case":
         own = {name: changes.pop(name) for name in _DEFAULTS.keys() & changes.keys()}
-        return dataclasses.replace(self, **own, settings=(*(dict(self.settings) | changes).items(),))
+        return dataclasses.replace(
+            self, **own, settings=(*(dict(self.settings) | changes).items(),)
+        )
 
     def __str__(self) -> str:
         unusual = [
@@ -55,9 +58,11 @@ class Case:
         return " ".join([self.dtype, *words]).strip()
 
     @classmethod
-    def parse(cls, text: "str | Case") -> "Case":
+    def parse(cls, text: "str | Case | Mapping[str, Any]") -> "Case":
         if isinstance(text, Case):
             return text
+        if isinstance(text, Mapping):
+            text = " ".join(f"{name}={value}" for name, value in text.items())
         changes: dict[str, Any] = {}
         for word in text.replace(",", " ").split():
             name, equals, value = word.partition("=")
@@ -74,3 +79,19 @@ class Case:
 
 
 _DEFAULTS = {f.name: f.default for f in dataclasses.fields(Case) if f.name != "settings"}
+Cases = str | Case | Iterable[str | Case | Mapping[str, Any]] | None
+
+
+def several(given: Any) -> tuple[Any, ...]:
+    is_one = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
+    return (given,) if is_one else tuple(given)
+
+
+def parse_cases(cases: Cases) -> tuple[Case, ...] | None:
+    return None if cases is None else tuple(map(Case.parse, several(cases)))
+
+
+def parse_dtypes(dtypes: Any) -> tuple[str, ...] | None:
+    if dtypes is not None and not several(dtypes):
+        raise UsageError("dtypes is empty; leave it out to use them all")
+    return None if dtypes is None else tuple(map(dtype_name, several(dtypes)))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.candidates.freezing import PRODUCTION, Candidate, freeze, name_of
-from workbench.cases.recipe import Case, dtype_name
+from workbench.cases.recipe import Case, Cases, parse_cases, parse_dtypes, several
 from workbench.checking.report import CaseResult, CheckReport, Failure, Started
 from workbench.checking.reproduction import reproducing_test
 from workbench.checking.request import CheckRequest, Layer
@@ -17,11 +17,6 @@ from workbench.errors import CouldNotRun, UsageError
 from workbench.workers import pool, targeting
 from workbench.workers.output import Output
 from workbench.workers.protocol import WorkerLost
-
-
-def several(given: Any) -> tuple[Any, ...]:
-    is_one = isinstance(given, str) or not isinstance(given, Iterable)
-    return (given,) if is_one else tuple(given)
 
 
 def _default_seed() -> int:
@@ -40,7 +35,7 @@ def check(
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,
     dtypes: Any = None,
-    cases: str | Case | Iterable[str | Case] | None = None,
+    cases: Cases = None,
     seed: int | None = None,
     exhaustive: bool = False,
     keep_going: bool = False,
@@ -67,6 +62,7 @@ def check(
             report.results.clear()
         else:
             report.results.append(event)
+            report.planned = max(report.planned, len(report.results))
             if on_result:
                 on_result(report)
 
@@ -74,17 +70,17 @@ def check(
         request = CheckRequest(
             Layer.of(op, example, kwargs),
             freeze(candidate),
-            None if cases is None else tuple(map(Case.parse, several(cases))),
-            None if dtypes is None else tuple(map(dtype_name, several(dtypes))),
+            parse_cases(cases),
+            parse_dtypes(dtypes),
             _default_seed() if seed is None else seed,
             backward,
             exhaustive,
             keep_going,
             _program,
         )
-        if request.dtypes == ():
-            raise UsageError("dtypes is empty; leave it out to check them all")
-        job = pool.Job("workbench.checking.job:run", where, request, timeout, on_event, cancel, output)
+        job = pool.Job(
+            "workbench.checking.job:run", where, request, timeout, on_event, cancel, output
+        )
         report.observations, report.failure, report.repeats, report.batch_invariant = pool.run(job)
         report.finished = True
     except CouldNotRun as reason:

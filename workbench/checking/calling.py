@@ -40,7 +40,10 @@ def evaluate(
     for name, role in inputs.roles.items():
         if backward and role in ("activation", "weight"):
             leaves[name] = values[name] = values[name].requires_grad_()
-            if name in (*declared, *problem.reference_writes):  # Autograd forbids writing to a leaf.
+            if name in (
+                *declared,
+                *problem.reference_writes,
+            ):  # Autograd forbids writing to a leaf.
                 values[name] = values[name].clone()
     with torch.set_grad_enabled(backward):
         result = problem.call(function, values)

@@ -38,7 +38,9 @@ def consistency(trial: Trial, dtypes: Sequence[str]) -> tuple[bool | None, bool 
             batched = {n: t for n, t in inputs.tensors().items() if t.shape[:1] == (_BATCH,)}
             for rows in _PARTS if batched else ():
                 fewer = case.changed(**dict.fromkeys(trial.problem.batch_dims, rows))
-                part = trial.outputs_for(fewer, inputs.replaced({n: t[-rows:] for n, t in batched.items()}))
+                part = trial.outputs_for(
+                    fewer, inputs.replaced({n: t[-rows:] for n, t in batched.items()})
+                )
                 invariant += [
                     same_bits(output, whole[name][-rows:])
                     for name, output in (part or {}).items()

@@ -68,13 +68,21 @@ class _Pattern:
     def _ignored_argument(self) -> Cause | None:
         problem, inputs = self.trial.problem, self.expected.inputs
         for option, choices in problem.options.items():
-            other = self.case.changed(**{option: next(c for c in choices[::-1] if c != self.case[option])})
+            other = self.case.changed(
+                **{option: next(c for c in choices[::-1] if c != self.case[option])}
+            )
             values = problem.build(other).values if problem.allows(other) else {}
             for name in values.keys() - inputs.roles.keys():
                 if isinstance(values[name], float | int) and values[name] != inputs.values[name]:
-                    again = self.trial.outputs_for(other, inputs.replaced({name: values[name]})) or {}
-                    if self.name in again and same_bits(again[self.name], self.first.outputs[self.name]):
-                        evidence = f"the same bits come out for {inputs.values[name]} and {values[name]}"
+                    again = (
+                        self.trial.outputs_for(other, inputs.replaced({name: values[name]})) or {}
+                    )
+                    if self.name in again and same_bits(
+                        again[self.name], self.first.outputs[self.name]
+                    ):
+                        evidence = (
+                            f"the same bits come out for {inputs.values[name]} and {values[name]}"
+                        )
                         return Cause(f"ignored {name}", evidence)
         return None
 
@@ -158,7 +166,9 @@ def _needs(trial: Trial, first: Attempt, shrunk: Shrunk) -> Iterator[Cause]:
         if name in passes and (smallest[name] == 0 or (is_threshold and is_size_bound)):
             yield Cause(f"{name}={smallest[name]}", f"it passes with {name}={passes[name]}")
     is_numeric = first.result.kind in (*_WRONG_RESULTS, "biased")
-    is_half = torch.finfo(getattr(torch, case.dtype)).bits == 16 and "float32" in trial.problem.dtypes
+    is_half = (
+        torch.finfo(getattr(torch, case.dtype)).bits == 16 and "float32" in trial.problem.dtypes
+    )
     if is_numeric and is_half and _passes(trial, case.changed(dtype="float32")):
         yield Cause(f"{case.dtype} arithmetic", "the same case passes in float32")
 
@@ -170,6 +180,8 @@ def _passes(trial: Trial, case: Case) -> bool:
 def _layout(trial: Trial, case: Case) -> Cause:
     if case.layout in ("far_apart", "unaligned") and _passes(trial, case.changed(layout="sliced")):
         if case.layout == "far_apart":
-            return Cause("32-bit offset", "it fails only when rows lie 2**31 elements from the first")
+            return Cause(
+                "32-bit offset", "it fails only when rows lie 2**31 elements from the first"
+            )
         return Cause("assumed alignment", "other slices pass, and one at an odd address does not")
     return Cause("ignored stride", f"the same values pass when packed, and fail when {case.layout}")

@@ -112,7 +112,9 @@ class Expectations:
             return self.run(inputs, Float64(), function)
 
     def _compute(self, case: Case) -> Expected:
-        inputs = self.inputs(case)
+        return self.for_inputs(case, self.inputs(case))
+
+    def for_inputs(self, case: Case, inputs: Inputs) -> Expected:
         reference = self.run(inputs)
         if not self.device.has_values:
             return Expected(case, inputs, {n: Standard(out, out) for n, out in reference.items()})
@@ -133,7 +135,9 @@ class Expectations:
 
         def with_nan_as(value: float) -> Outputs:
             spoilt = [name for name, role in inputs.roles.items() if role == "activation"]
-            return self._truth(inputs.replaced({n: inputs.values[n].nan_to_num(value) for n in spoilt}))
+            return self._truth(
+                inputs.replaced({n: inputs.values[n].nan_to_num(value) for n in spoilt})
+            )
 
         one, other = with_nan_as(37), with_nan_as(-41)
         unmasked = self._truth(inputs, self.problem.unmasked) if self.problem.unmasked else truth

@@ -1,6 +1,7 @@
 """A check, as the worker runs it. Its findings stream to the parent as events."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -68,12 +69,7 @@ class _Check:
             if usable:
                 cases += plan(problem, usable, request.seed, device.has_values, is_frugal)
         else:
-            spelt_out = (
-                case.changed(dtype=dtype)
-                for case in request.cases
-                for dtype in ([case.dtype] if case.dtype else dtypes)
-            )
-            cases = [problem.complete(case, device.has_values) for case in spelt_out]
+            cases = problem.spelt_out(request.cases, dtypes, device.has_values)
         channel.emit(Started(len(cases), device.describe(), VERSIONS))
 
         first = None
@@ -94,11 +90,15 @@ class _Check:
         return Finished(observations, repeats=repeats, batch_invariant=batch_invariant)
 
     def _with_configs(self, cases: list[Case]) -> Iterator[Case]:
-        """An autotuner may pick any of its configurations, so they take turns, and each gets one."""
-        for index, case in enumerate(cases):
-            yield case.changed(config=index % self.device.config_count)
-        usual = next(c for c in reversed(cases) if c.values == "normal")
-        yield from (usual.changed(config=c) for c in range(len(cases), self.device.config_count))
+        """An autotuner may pick any configuration. They take turns, and each runs in each dtype."""
+        turns = Counter[str]()
+        for case in cases:
+            yield case.changed(config=turns[case.dtype] % self.device.config_count)
+            turns[case.dtype] += 1
+            if self.request.exhaustive or turns[case.dtype] == 2:
+                own = (turns[case.dtype] - 1) % self.device.config_count
+                others = (config for config in range(self.device.config_count) if config != own)
+                yield from (case.changed(config=config) for config in others)
 
     def _explain(self, first: Attempt) -> Failure:
         trial = self._new_trial()
@@ -119,9 +119,15 @@ class _Check:
         inputs = trial.expectations.of(case).inputs
         meta = inputs.replaced({n: t.to("meta") for n, t in inputs.tensors().items()})
         placed = place_inputs(meta, case.layout, torch.device("meta")).inputs
-        shown = {name: repr(value)[:80] for name, value in inputs.values.items() if name not in inputs.roles}
+        shown = {
+            name: repr(value)[:80]
+            for name, value in inputs.values.items()
+            if name not in inputs.roles
+        }
         for name, tensor in inputs.tensors().items():
             shown[name] = describe_tensor(placed.values[name])
             if 0 < tensor.numel() <= _SHOWN_ELEMENTS and not tensor.is_meta:
-                shown[name] += " = " + " ".join(f"{value:.6g}" for value in tensor.flatten().tolist())
+                shown[name] += " = " + " ".join(
+                    f"{value:.6g}" for value in tensor.flatten().tolist()
+                )
         return {name: shown[name] for name in inputs.values}

@@ -1,12 +1,10 @@
 """What a check found, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from workbench.cases.recipe import Case
-from workbench.plain_data import to_json, to_plain
-
-Status = Literal["passed", "failed", "could_not_run"]
+from workbench.reports import Report, Status
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ class Finished(NamedTuple):
 
 
 @dataclass(repr=False)
-class CheckReport:
+class CheckReport(Report):
     op: str
     candidate: str
     target: str
@@ -109,10 +107,6 @@ class CheckReport:
         return "passed" if self.finished and ran and not self.reason else "could_not_run"
 
     @property
-    def passed(self) -> bool:
-        return self.status == "passed"
-
-    @property
     def identical_share(self) -> float | None:
         """Of the elements judged, the share that match the reference bit for bit."""
         elements = sum(result.elements for result in self.results)
@@ -120,20 +114,6 @@ class CheckReport:
 
     def with_status(self, status: str) -> list[CaseResult]:
         return [result for result in self.results if result.status == status]
-
-    def assert_passed(self) -> None:
-        __tracebackhide__ = True
-        if not self.passed:
-            raise AssertionError(str(self))
-
-    def to_dict(self) -> dict[str, Any]:
-        return to_plain(self)
-
-    def to_json(self) -> str:
-        return to_json(self)
-
-    def __bool__(self) -> bool:
-        return self.passed
 
     def __repr__(self) -> str:
         return f"<{self.status}: {self.candidate} as {self.op} on {self.target}>"

@@ -25,7 +25,9 @@ class _Module:
         self.imports |= {"base64", "pickle", "zlib"}
         encoded = base64.b64encode(zlib.compress(pickle.dumps(value), 1)).decode()
         lines = "\n".join(encoded[at : at + 96] for at in range(0, len(encoded), 96))
-        self.definitions.append(f'{name} = pickle.loads(zlib.decompress(base64.b64decode("""\n{lines}\n""")))\n')
+        self.definitions.append(
+            f'{name} = pickle.loads(zlib.decompress(base64.b64decode("""\n{lines}\n""")))\n'
+        )
         return name
 
     def kernel(self, role: str, snapshot: Snapshot, may_inline: bool = True) -> str:
@@ -44,13 +46,17 @@ def reproducing_test(request: CheckRequest, target: Target, failure: Failure) ->
     layer, candidate, module = request.layer, request.candidate, _Module()
     pickles = [part.pickled or b"" for part in (candidate, layer.reference, layer.example) if part]
     if sum(map(len, pickles)) > _MOST_EMBEDDED_BYTES:
-        return f"# Too large to embed. Repeat your call with cases=[{str(failure.smallest.case)!r}]\n"
+        return (
+            f"# Too large to embed. Repeat your call with cases=[{str(failure.smallest.case)!r}]\n"
+        )
     arguments = [repr(layer.name), module.kernel("CANDIDATE", candidate)]
     if layer.reference:
         arguments[0] = module.kernel("REFERENCE", layer.reference, layer.name != candidate.name)
         arguments.append(f"example={module.frozen('EXAMPLE', layer.example)}")
     is_undeclared = target.declaration and target.declaration not in declared().values()
-    arguments.append(f"target=workbench.{target.declaration}" if is_undeclared else f"target={target.name!r}")
+    arguments.append(
+        f"target=workbench.{target.declaration}" if is_undeclared else f"target={target.name!r}"
+    )
     if failure.is_repeatable:
         arguments.append(f"cases=[{str(failure.smallest.case)!r}]")
     else:

@@ -10,6 +10,16 @@ from workbench.cases.recipe import Case
 from workbench.errors import UsageError
 
 
+def as_arguments(
+    example: Any, kwargs: Mapping[str, Any] | None = None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example, Mapping):
+        return (), {**example, **(kwargs or {})}
+    if not isinstance(example, tuple | list):
+        example = () if example is None else (example,)
+    return tuple(example), dict(kwargs or {})
+
+
 @dataclass(frozen=True)
 class Layer:
     """One of our ops by name, or a user's reference with an example call."""
@@ -34,12 +44,10 @@ class Layer:
             )
         if (reference := freeze(op)).implementation:
             raise UsageError(f"an example goes with your own reference; {op!r} makes its own cases")
-        if not isinstance(example, Snapshot):
-            if isinstance(example, Mapping):
-                example, kwargs = (), {**example, **(kwargs or {})}
-            elif not isinstance(example, tuple | list):
-                example = () if example is None else (example,)
-            example = freeze_value((tuple(example), dict(kwargs or {})), "the example")
+        if isinstance(example, str):  # The address of a function that makes the arguments.
+            example = freeze(example)
+        elif not isinstance(example, Snapshot):
+            example = freeze_value(as_arguments(example, kwargs), "the example")
         return cls(reference.name, reference, example)
 
 

@@ -17,12 +17,13 @@ from workbench.candidates.loading import forget_user_code, load
 from workbench.candidates.snapshot import Snapshot
 from workbench.cases.example import ExampleProblem
 from workbench.cases.maker import Inputs
-from workbench.cases.problem import Function, OpProblem, Problem, signature_of
+from workbench.cases.problem import Arguments, Function, OpProblem, Problem, signature_of
 from workbench.checking.expectations import study_reference
-from workbench.checking.request import Layer
+from workbench.checking.request import Layer, as_arguments
 from workbench.checking.torch_settings import OwnSettings
 from workbench.devices.device import Device
 from workbench.errors import CouldNotRun, UsageError
+from workbench.tracebacks import describe
 from workbench.workers.channel import Channel
 
 
@@ -49,7 +50,7 @@ class Subject:
         return "outside its `supports`" if supports and not supports(*args, **kwargs) else None
 
 
-def _implementation(problem: Problem | None, name: str) -> Function:
+def implementation(problem: Problem | None, name: str) -> Function:
     if not isinstance(problem, OpProblem):
         raise UsageError(f"{name!r} is no cell's kernel; give a callable or 'file.py:function'")
     public = getattr(layerops, problem.name)
@@ -93,7 +94,7 @@ def load_candidate(
 ) -> tuple[Function, OwnSettings]:
     settings = OwnSettings()
     if snapshot.implementation:
-        return _implementation(problem, snapshot.name), settings
+        return implementation(problem, snapshot.name), settings
     channel.begin(f"loading {snapshot.name}", is_candidate=True)
     with settings.applied(), device.running():
         function = load(snapshot)
@@ -102,6 +103,20 @@ def load_candidate(
             f"{snapshot.name} is a Triton kernel; give the Python function that launches it"
         )
     return function, settings
+
+
+def _example(snapshot: Snapshot) -> Arguments:
+    if snapshot.implementation:
+        raise UsageError(
+            "an example is a tuple of arguments, or 'file.py:function' that returns one"
+        )
+    if snapshot.pickled:
+        return load(snapshot)
+    torch.manual_seed(0)
+    try:
+        return as_arguments(load(snapshot)())
+    except Exception as error:
+        raise UsageError(f"{snapshot.name}() does not make an example: {describe(error)}") from None
 
 
 def prepare(layer: Layer, snapshot: Snapshot, device: Device, channel: Channel) -> Subject:
@@ -117,7 +132,7 @@ def prepare(layer: Layer, snapshot: Snapshot, device: Device, channel: Channel) 
         reference, _ = load_candidate(None, layer.reference, device, channel)
         function, settings = load_candidate(None, snapshot, device, channel)
         key = (layer.reference.digest, layer.example.digest)
-        problem = ExampleProblem(layer.name, key, reference, function, load(layer.example))
+        problem = ExampleProblem(layer.name, key, reference, function, _example(layer.example))
         channel.begin("running the reference on the example")
         study_reference(problem, device, problem.example_case)
     _require_signature(problem, function, snapshot.name)

@@ -157,7 +157,9 @@ class Trial:
             )
             is_packed_input = case.layout == "contiguous"
             if differs and output.numel() and not output.is_contiguous() and is_packed_input:
-                detail = f"{name} has strides {list(output.stride())}, not {list(reference.stride())}"
+                detail = (
+                    f"{name} has strides {list(output.stride())}, not {list(reference.stride())}"
+                )
                 return CaseResult(case, "failed", "wrong_strides", detail, name)
         return CaseResult(case, "passed")
 
@@ -170,7 +172,11 @@ class Trial:
             return None
         for name, standard in expected.standards.items():
             count = standard.reference.numel()
-            if standard.scale is None or standard.reference.itemsize > 2 or count < _FEWEST_FOR_BIAS:
+            if (
+                standard.scale is None
+                or standard.reference.itemsize > 2
+                or count < _FEWEST_FOR_BIAS
+            ):
                 continue
             means = standard.errors(attempt.outputs[name]).nan_to_num(0, 0, 0).mean(1)
             if abs(means.mean()) <= standard.bias_limit:
@@ -198,7 +204,9 @@ class Trial:
     ) -> Attempt:
         """New values in the same buffers, as a server's next step brings."""
         buffers = {part.tensor.untyped_storage().data_ptr() for part in placed.parts.values()}
-        earlier = {n: t for n, t in earlier.items() if t.untyped_storage().data_ptr() not in buffers}
+        earlier = {
+            n: t for n, t in earlier.items() if t.untyped_storage().data_ptr() not in buffers
+        }
         kept = {name: output.clone() for name, output in earlier.items()}
         refilled = case.changed(seed=case.seed + 1, calls=1)
         expected = self.expect(refilled)
@@ -217,6 +225,8 @@ class Trial:
         """With no judgement, and None if there are none."""
         # Poison also selects a GPU's deterministic algorithms, which would hide that results vary.
         with contextlib.suppress(Ended):
-            outputs = self.call(case, self.place(case, inputs), poison=self.device.place.type == "cpu")
+            outputs = self.call(
+                case, self.place(case, inputs), poison=self.device.place.type == "cpu"
+            )
             return {name: output.to("cpu", copy=True) for name, output in outputs.items()}
         return None

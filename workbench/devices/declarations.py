@@ -37,7 +37,9 @@ BUILT_IN = (
             f"{_HABANA}.hpu.current_device": 0,
         },
     ),
-    FakeDevice("spyre", dtypes=("float16",), working_dtypes=("float32",), packages=("torch_spyre",)),
+    FakeDevice(
+        "spyre", dtypes=("float16",), working_dtypes=("float32",), packages=("torch_spyre",)
+    ),
 )
 
 

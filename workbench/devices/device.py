@@ -29,7 +29,7 @@ class Debugging:
     program: tuple[int, ...]
 
 
-@dataclass
+@dataclass(eq=False)
 class Device:
     target: Target
     place: torch.device  # Where tensors really live.

@@ -1,6 +1,7 @@
 """What every fake accelerator shares. Its patches are made in the worker, and nowhere else."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, NoReturn
@@ -65,7 +66,9 @@ class FakeAccelerator(Device):
         def refuse_compile(function: Any = None, **options: Any) -> Any:
             if function is None:
                 return refuse_compile
-            return wraps(function, updated=())(lambda *_, **__: self.cannot_emulate("torch.compile"))
+            return wraps(function, updated=())(
+                lambda *_, **__: self.cannot_emulate("torch.compile")
+            )
 
         self.patches: list[Patch] = [
             (torch, "from_numpy", lambda array: on_host(from_numpy(array))),
@@ -104,15 +107,21 @@ class FakeAccelerator(Device):
         ours = ("CUDA", "HPU", "PrivateUse1")
 
         @wraps(register)
-        def impl(library: Any, name: Any, kernel: Any, dispatch_key: str = "", **options: Any) -> Any:
+        def impl(
+            library: Any, name: Any, kernel: Any, dispatch_key: str = "", **options: Any
+        ) -> Any:
             key = dispatch_key or library.dispatch_key
-            is_torchs = library.ns in ("aten", "prims") or library.ns.startswith("_inductor")
-            if not is_torchs and key in (*ours, "", "CompositeExplicitAutograd"):
+            if library.ns not in ("aten", "prims") and key in (
+                *ours,
+                "",
+                "CompositeExplicitAutograd",
+            ):
                 kernel = placed(kernel)
                 if key in ours:
                     dispatch_key, options = "CPU", options | {"allow_override": True}
             return register(library, name, kernel, dispatch_key, **options)
 
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         torch.library.Library.impl = impl  # type: ignore[method-assign, assignment]
 
     @contextlib.contextmanager

@@ -19,7 +19,9 @@ _NEEDS_VALUES = re.compile("meta tensor|meta device type|Meta kernel|data-indepe
 class _NoPointers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.data_ptr and args[0].is_meta:
-            raise CouldNotRun(f"it takes a tensor's address{users_line()}, and on meta there is none")
+            raise CouldNotRun(
+                f"it takes a tensor's address{users_line()}, and on meta there is none"
+            )
         return func(*args, **(kwargs or {}))
 
 

@@ -93,11 +93,17 @@ class Placement(TorchFunctionMode):
 
     def _is_ours(self, wanted: Any) -> bool | None:
         """None for the meta device, which is neither ours nor the host."""
-        device = torch.device(self.device.type, wanted) if isinstance(wanted, int) else torch.device(wanted)
+        device = (
+            torch.device(self.device.type, wanted)
+            if isinstance(wanted, int)
+            else torch.device(wanted)
+        )
         if device.type in ("cpu", "meta"):
             return None if device.type == "meta" else False
         if device.type != self.device.type or device.index:
-            raise CouldNotRun(f"it uses the device {device}, and this target has only {self.device}")
+            raise CouldNotRun(
+                f"it uses the device {device}, and this target has only {self.device}"
+            )
         return True
 
     def _refuse_mixing(self, name: str, args: Any, hosts: list[Tensor]) -> None:

@@ -51,4 +51,6 @@ class VendorDevice(FakeAccelerator):
         known = self._sent if is_sent else self._held
         if dtype.is_floating_point and dtype_name(dtype) not in known:
             verb = "cannot be sent" if is_sent else "has no"
-            raise TypeError(f"{self.kind} {verb} {dtype_name(dtype)}, only {', '.join(sorted(known))}")
+            raise TypeError(
+                f"{self.kind} {verb} {dtype_name(dtype)}, only {', '.join(sorted(known))}"
+            )

@@ -75,7 +75,9 @@ def _coverage(report: CheckReport) -> list[str]:
     settings = []
     for name, _ in cases[0].settings:
         seen = sorted({case[name] for case in cases})
-        settings.append(f"{name} " + (_listed(seen) if len(seen) < 5 else f"{seen[0]} to {seen[-1]:,}"))
+        settings.append(
+            f"{name} " + (_listed(seen) if len(seen) < 5 else f"{seen[0]} to {seen[-1]:,}")
+        )
     lines = [_listed(case.dtype for case in cases) + ("; with gradients" * report.backward)]
     lines += ["; ".join(settings)] if settings else []
     if report.target != "meta":
@@ -88,7 +90,9 @@ def _results(report: CheckReport) -> list[str]:
     lines = []
     if measured := [result for result in report.results if result.allowed]:
         worst = max(measured, key=lambda result: (result.error or 0) / (result.allowed or 1))
-        lines.append(f"nearest its limit: {worst.error:.3g} of {worst.allowed:.3g} units, on {worst.case}")
+        lines.append(
+            f"nearest its limit: {worst.error:.3g} of {worst.allowed:.3g} units, on {worst.case}"
+        )
     if (share := report.identical_share) is not None:
         percent = 100 if share == 1 else min(100 * share, 99.9)
         lines.append(f"{percent:.3g}% of elements match the reference bit for bit")

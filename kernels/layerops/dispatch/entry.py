@@ -43,7 +43,9 @@ def _general(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if choice in (None, "reference"):
         return op.run_reference(*args)
     if transformed:
-        raise RuntimeError(f"{op.spec.name}: only the reference runs under torch.func or forward AD")
+        raise RuntimeError(
+            f"{op.spec.name}: only the reference runs under torch.func or forward AD"
+        )
     return op.traceable(*args)
 
 

@@ -118,12 +118,16 @@ class Arithmetic:
         return value.rearranged(shape, lambda data: data.transpose(0, *(a + 1 for a in axes)))
 
     def create_split(self, value: Value) -> list[Value]:
-        return [value.rearranged(value.shape[:-1], lambda data, at=at: data[..., at]) for at in (0, -1)]
+        return [
+            value.rearranged(value.shape[:-1], lambda data, at=at: data[..., at]) for at in (0, -1)
+        ]
 
     def create_join(self, left: Value, right: Value) -> Value:
         rank = len(left.shape)
         is_left = Value(np.array([True, False]).reshape(*[1] * (rank + 1), 2), (*left.shape, 2))
-        return self.create_select(is_left, *(self.create_expand_dims(v, rank) for v in (left, right)))
+        return self.create_select(
+            is_left, *(self.create_expand_dims(v, rank) for v in (left, right))
+        )
 
     def create_cat(self, left: Value, right: Value) -> Value:
         pairs = self.create_trans(self.create_join(left, right), (1, 0))
@@ -181,7 +185,9 @@ class Arithmetic:
 
     def _divide(self, name: str, left: Value, right: Value) -> Value:
         result = _apply(functions.ELEMENTWISE[name], left, right)
-        result.undefined = undefined_in(result, self._undefined(right.data == 0, "a division by zero"))
+        result.undefined = undefined_in(
+            result, self._undefined(right.data == 0, "a division by zero")
+        )
         return result
 
     def create_sdiv(self, left: Value, right: Value) -> Value:
@@ -207,7 +213,9 @@ class Arithmetic:
         kind = element_of(kind)
         if "_as_" in symbol:
             return self.create_bitcast(operands[0], kind)
-        function = functions.libdevice(symbol) or self.launch.cannot_emulate(f"libdevice's {symbol}")
+        function = functions.libdevice(symbol) or self.launch.cannot_emulate(
+            f"libdevice's {symbol}"
+        )
 
         def compute(*data: Array) -> Array:
             exact = function(*(d.astype(np.float64) if is_float(d.dtype) else d for d in data))

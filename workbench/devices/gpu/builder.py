@@ -50,7 +50,9 @@ class Builder(Arithmetic):
     def create_masked_store(self, pointer: Value, value: Value, mask: Value, *hints: Any) -> None:
         self.memory.store(pointer, value, mask)
 
-    def create_atomic_rmw(self, op: Any, pointer: Value, value: Value, mask: Value, *_: Any) -> Value:
+    def create_atomic_rmw(
+        self, op: Any, pointer: Value, value: Value, mask: Value, *_: Any
+    ) -> Value:
         return self.memory.atomic(pointer, mask, _ATOMICS[op.name], value)
 
     def create_atomic_cas(self, pointer: Value, expected: Value, value: Value, *_: Any) -> Value:
@@ -67,7 +69,9 @@ class Builder(Arithmetic):
 
     def create_assert(self, condition: Value, message: str) -> None:
         if (false := ~condition.data & ~condition.undefined_lanes()).any():
-            self.launch.fault("assertion", f"assertion failed: {message}", int(np.argwhere(false)[0, 0]))
+            self.launch.fault(
+                "assertion", f"assertion failed: {message}", int(np.argwhere(false)[0, 0])
+            )
 
     def create_assume(self, condition: Value) -> None:
         if not condition.data.all():
@@ -103,7 +107,9 @@ class Builder(Arithmetic):
     ) -> Tiled:
         spans = [base.data, *(stride.data * base.pointee.itemsize for stride in strides[:-1])]
         if any((span % _TMA_ALIGNMENT).any() for span in spans):
-            self.launch.fault("misaligned", "a descriptor's base and strides must be 16-byte aligned")
+            self.launch.fault(
+                "misaligned", "a descriptor's base and strides must be 16-byte aligned"
+            )
         return Tiled(base, shape, strides, tuple(map(int, tile)), (), "NAN" in str(padding).upper())
 
     def create_descriptor_load(self, tensor: Tiled, offsets: Any, *hints: Any) -> Value:
@@ -129,11 +135,15 @@ class Builder(Arithmetic):
     def create_advance(self, tensor: Tiled, steps: Sequence[Value]) -> Tiled:
         return replace(tensor, offsets=list(map(self.create_add, tensor.offsets, steps)))
 
-    def create_tensor_pointer_load(self, tensor: Tiled, checked: Any, padding: Any, *_: Any) -> Value:
+    def create_tensor_pointer_load(
+        self, tensor: Tiled, checked: Any, padding: Any, *_: Any
+    ) -> Value:
         other = None if padding is None else self._padding(tensor, "NAN" in padding.name)
         return self.memory.load(*self._tile(tensor, tensor.offsets, checked), other)
 
-    def create_tensor_pointer_store(self, tensor: Tiled, value: Value, checked: Any, *_: Any) -> None:
+    def create_tensor_pointer_store(
+        self, tensor: Tiled, value: Value, checked: Any, *_: Any
+    ) -> None:
         pointer, mask = self._tile(tensor, tensor.offsets, checked)
         self.memory.store(pointer, value, mask)
 

@@ -142,7 +142,9 @@ class Driver:
         named = tuner.nargs | kwargs
         configs = tuner.prune_configs(kwargs)
         self.device.config_count = max(self.device.config_count, len(configs))
-        key = str([named.get(k) for k in tuner.keys] + [getattr(v, "dtype", 0) for v in named.values()])
+        key = str(
+            [named.get(k) for k in tuner.keys] + [getattr(v, "dtype", 0) for v in named.values()]
+        )
         for step in range(len(configs)):
             single = copy.copy(tuner)
             config = tuner.best_config = configs[(self.device.config + step) % len(configs)]
@@ -156,7 +158,9 @@ class Driver:
             except (OutOfResources, _Unfit) as error:
                 if step == len(configs) - 1:
                     raise
-                self.device.observations.note(f"The autotuner drops {config}: {type(error).__name__}.")
+                self.device.observations.note(
+                    f"The autotuner drops {config}: {type(error).__name__}."
+                )
 
     def _run_as_tuning_does(self, single: Any, named: Any, args: Any, kwargs: Any) -> None:
         """Tuning runs the kernel many times on the real arguments, which breaks an accumulator."""
@@ -189,9 +193,13 @@ def _as_compile_error(function: Any) -> Iterator[None]:
             text = function.src.splitlines()[line - 1].strip()
             line += frontend.line_before(function)
             where = f"\nat {function.fn.__code__.co_filename}, line {line}\n    {text}"
-        is_unfit = any(type(c).__name__ in ("CompileTimeAssertionFailure", "PTXASError") for c in causes)
+        is_unfit = any(
+            type(c).__name__ in ("CompileTimeAssertionFailure", "PTXASError") for c in causes
+        )
         fault = _Unfit if is_unfit else KernelFault
-        raise fault("compile_error", f"{function.__name__} does not compile: {message}{where}") from None
+        raise fault(
+            "compile_error", f"{function.__name__} does not compile: {message}{where}"
+        ) from None
 
 
 @contextlib.contextmanager
@@ -199,5 +207,9 @@ def resource_faults() -> Iterator[None]:
     try:
         yield
     except OutOfResources as error:
-        message = f"a kernel needs {error.required:,} of {error.name}, and the chip has {error.limit:,}"
-        raise KernelFault("out_of_resources", f"{message}; use smaller blocks or fewer stages") from None
+        message = (
+            f"a kernel needs {error.required:,} of {error.name}, and the chip has {error.limit:,}"
+        )
+        raise KernelFault(
+            "out_of_resources", f"{message}; use smaller blocks or fewer stages"
+        ) from None

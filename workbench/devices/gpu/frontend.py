@@ -42,7 +42,9 @@ class _Semantic(TritonSemantic):
             builder, results = self.builder, list[Value]()
             block = SimpleNamespace(arg=operands.__getitem__)
             builder.create_block_with_parent = lambda *_: block
-            builder.create_reduce_ret = builder.create_scan_ret = lambda *found: results.extend(found)
+            builder.create_reduce_ret = builder.create_scan_ret = lambda *found: results.extend(
+                found
+            )
             builder.launch.is_combining = True
             fill_region(SimpleNamespace(get_region=lambda index: None))
             builder.launch.is_combining = False
@@ -50,11 +52,15 @@ class _Semantic(TritonSemantic):
 
         return combine
 
-    def reduction(self, inputs: Sequence[Any], axis: int | None, fill_region: Any) -> tuple[Any, ...]:
+    def reduction(
+        self, inputs: Sequence[Any], axis: int | None, fill_region: Any
+    ) -> tuple[Any, ...]:
         if axis is None:
             inputs, axis = [self.reshape(t, [t.numel.value], True) for t in inputs], 0
         results = folding.reduce([t.handle for t in inputs], axis, self._combiner(fill_region))
-        return tuple(self.wrap_tensor(r, t.type.scalar, list(r.shape)) for r, t in zip(results, inputs))
+        return tuple(
+            self.wrap_tensor(r, t.type.scalar, list(r.shape)) for r, t in zip(results, inputs)
+        )
 
     def associative_scan(
         self, inputs: Sequence[Any], axis: int, fill_region: Any, reverse: bool
@@ -179,7 +185,9 @@ class _Walker(CodeGenerator):
         return self.launch.agreed(self.semantic.cast(condition, tl.int1).handle)
 
     def visit_If(self, node: ast.If) -> None:
-        self.visit_compound_statement(node.body if self._holds(self.visit(node.test)) else node.orelse)
+        self.visit_compound_statement(
+            node.body if self._holds(self.visit(node.test)) else node.orelse
+        )
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         condition = self.visit(node.test)
@@ -213,7 +221,9 @@ class _Walker(CodeGenerator):
             dtype = self.semantic.integer_promote_impl(dtype, bound.dtype)
         start, end, step = (self.semantic.cast(bound, dtype).handle for bound in bounds)
         if not isinstance(loop.step, tl.constexpr | int) and (step.data <= 0).any():
-            self.launch.fault("bad_loop", "a loop's step must be above zero, unless it is a constant")
+            self.launch.fault(
+                "bad_loop", "a loop's step must be above zero, unless it is a constant"
+            )
         span = self.builder.create_sub(end, start)
         span.data = np.maximum(0, -((start.data.astype(np.int64) - end.data) // step.data))
         for turn in range(self.launch.agreed(span)):
@@ -246,7 +256,9 @@ class _Walker(CodeGenerator):
         return None if is_static else super().visit_Call(node)  # The compiler has printed it.
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> str:
-        parts = (part.value if isinstance(part, ast.FormattedValue) else part for part in node.values)
+        parts = (
+            part.value if isinstance(part, ast.FormattedValue) else part for part in node.values
+        )
         return "".join(str(_shown(self.visit(part), 0)) for part in parts)
 
     def _print(self, args: list[Any]) -> None:
@@ -267,8 +279,12 @@ def _shown(value: Any, row: int) -> Any:
 
 def _argument(name: str, kind: Any, value: Any, builder: Builder) -> Any:
     if isinstance(kind, tuple):
-        items = [_argument(f"{name}[{at}]", *pair, builder) for at, pair in enumerate(zip(kind, value))]
-        return tl.tuple(items, tl.tuple_type([i.type for i in items], getattr(value, "_fields", None)))
+        items = [
+            _argument(f"{name}[{at}]", *pair, builder) for at, pair in enumerate(zip(kind, value))
+        ]
+        return tl.tuple(
+            items, tl.tuple_type([i.type for i in items], getattr(value, "_fields", None))
+        )
     if kind == "constexpr":
         return _as_triton(value)
     dtype = tl.str_to_ty(kind, None)

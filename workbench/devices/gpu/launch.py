@@ -111,7 +111,9 @@ class Launch:
     def fault(self, kind: str, what: str, row: int = 0) -> NoReturn:
         program = self.coordinates(int(self.programs[row]))
         source = linecache.getline(self.filename, self.line).strip()
-        raise KernelFault(kind, f"{what}\nin program {program}, at {self.where}\n    {source}", program)
+        raise KernelFault(
+            kind, f"{what}\nin program {program}, at {self.where}\n    {source}", program
+        )
 
     def cannot_emulate(self, what: str) -> NoReturn:
         raise CouldNotRun(

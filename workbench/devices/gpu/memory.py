@@ -74,12 +74,16 @@ class Memory:
         else:
             name = pointer.region.name if pointer.region else "memory"
             lanes = ~mask.data
-            origin = f"lanes of {name} that the load at line {self.launch.line} masks with no `other`"
+            origin = (
+                f"lanes of {name} that the load at line {self.launch.line} masks with no `other`"
+            )
         return Value(data, pointer.shape, Undefined(lanes, origin))
 
     def store(self, pointer: Value, value: Value, mask: Value | None) -> None:
         launch = self.launch
-        for access in self._accesses("store", pointer, mask, (len(launch.programs), *pointer.shape)):
+        for access in self._accesses(
+            "store", pointer, mask, (len(launch.programs), *pointer.shape)
+        ):
             self._require_defined(access, value)
             region, values = access.region, access.picked(unsigned(value.data))
             if region.was_read and region.readers is None:  # It works in place: start again,
@@ -111,7 +115,9 @@ class Memory:
             access.put(result, old)
         return Value(result, pointer.shape)
 
-    def _accesses(self, verb: str, pointer: Value, mask: Value | None, shape: Shape) -> Iterator[_Access]:
+    def _accesses(
+        self, verb: str, pointer: Value, mask: Value | None, shape: Shape
+    ) -> Iterator[_Access]:
         launch, width = self.launch, pointer.pointee.itemsize
         active = None if mask is None or mask.data.all() else np.broadcast_to(mask.data, shape)
         for part, role, lanes in ((mask, "mask", None), (pointer, "address", active)):
@@ -147,7 +153,11 @@ class Memory:
             return
         left = np.ones(shape, bool) if active is None else active.copy()
         for region in self._regions.values():
-            inside = left & (pointer.data >= region.start) & (pointer.data < region.start + region.nbytes)
+            inside = (
+                left
+                & (pointer.data >= region.start)
+                & (pointer.data < region.start + region.nbytes)
+            )
             left &= ~inside
             yield region, inside
         if left.any():
@@ -196,7 +206,9 @@ class Memory:
                 continue
             theirs = access.memory.take(access.index) if theirs is None else theirs
             if (differs := clash & (theirs != values)).any():
-                self._race(access, differs, others, "writes {}, and program {} writes another value")
+                self._race(
+                    access, differs, others, "writes {}, and program {} writes another value"
+                )
             launch.device.observations.note(
                 f"Several programs write the same value to one element of {region.name}, "
                 f"at {launch.where}."

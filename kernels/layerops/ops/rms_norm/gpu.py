@@ -40,7 +40,12 @@ def rms_norm_kernel(
 
 @triton.jit
 def _write_scaled(
-    x: tl.tensor, scale: tl.tensor, W: tl.tensor, Out: tl.tensor, columns: tl.tensor, width: tl.tensor
+    x: tl.tensor,
+    scale: tl.tensor,
+    W: tl.tensor,
+    Out: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
 ) -> None:
     weight = tl.load(W + columns, mask=columns < width).to(tl.float32)
     tl.store(Out + columns, x * scale * weight, mask=columns < width)

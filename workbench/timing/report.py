@@ -1,0 +1,117 @@
+"""What a benchmark measured, as plain data. Times are in seconds for one call."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Literal
+
+from workbench.cases.recipe import Case
+from workbench.checking.report import CheckReport
+from workbench.reports import Report, Status
+
+_LEAST_NOISE = 0.03
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    samples: tuple[float, ...]  # One from each round, so that two timings pair up.
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """Half the distance between the quartiles, as a share of the median."""
+        low, _, high = statistics.quantiles(self.samples, n=4)
+        return (high - low) / 2 / self.median
+
+    def speedup_range(self, peer: "Timing") -> tuple[float, float]:
+        """The quartiles of the rounds' own ratios."""
+        low, _, high = statistics.quantiles(
+            [p / s for p, s in zip(peer.samples, self.samples)], n=4
+        )
+        return low, high
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One input. On a fake GPU there is only a `bound`, from the chip's published rates."""
+
+    case: Case
+    bytes: int = 0
+    flops: int = 0
+    candidate: Timing | None = None
+    peers: tuple[Timing, ...] = ()
+    copy: Timing | None = None  # Of as many bytes, into a buffer that exists.
+    bound: float | None = None
+    fault: str = ""  # What is wrong with the candidate's result, if anything.
+    left_out: dict[str, str] = field(default_factory=dict)  # Who was not timed, and why.
+
+    @property
+    def fastest_peer(self) -> Timing | None:
+        return min(self.peers, key=lambda peer: peer.median, default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        peer = self.fastest_peer
+        return (
+            peer.median / self.candidate.median
+            if peer and self.candidate and not self.fault
+            else None
+        )
+
+    @property
+    def outcome(self) -> Literal["faster", "tie", "slower"] | None:
+        if not (self.speedup and self.candidate and self.fastest_peer):
+            return None
+        low, high = self.candidate.speedup_range(self.fastest_peer)
+        if low <= 1 <= high or abs(self.speedup - 1) < _LEAST_NOISE:
+            return "tie"
+        return "faster" if self.speedup > 1 else "slower"
+
+    @property
+    def roofline_share(self) -> float | None:
+        return self.bound / self.candidate.median if self.bound and self.candidate else None
+
+
+@dataclass(repr=False)
+class BenchReport(Report):
+    op: str
+    candidate: str
+    target: str
+    is_fake: bool
+    check: CheckReport
+    ran_on: str = ""
+    planned: int = 0
+    cells: list[Cell] = field(default_factory=list)
+    first_call: float | None = None  # In its worker, with whatever that had to load or compile.
+    reason: str = ""
+
+    @property
+    def status(self) -> Status:
+        if self.check.status == "failed" or any(cell.fault for cell in self.cells):
+            return "failed"
+        is_measured = self.is_fake or any(cell.candidate for cell in self.cells)
+        return (
+            "passed" if self.check.passed and is_measured and not self.reason else "could_not_run"
+        )
+
+    @property
+    def speedup(self) -> float | None:
+        """The geometric mean over each cell's fastest peer. A failing kernel has none."""
+        speedups = [cell.speedup for cell in self.cells if cell.speedup]
+        return statistics.geometric_mean(speedups) if speedups and self.passed else None
+
+    def __repr__(self) -> str:
+        return f"<bench {self.status}: {self.candidate} as {self.op} on {self.target}>"
+
+    def __str__(self) -> str:
+        from workbench.views.bench_text import bench_text
+
+        return bench_text(self)
+
+    def _repr_html_(self) -> str:
+        from workbench.views.html import bench_html
+
+        return bench_html(self)

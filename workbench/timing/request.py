@@ -1,0 +1,16 @@
+"""What a caller asks of a worker that times."""
+
+from dataclasses import dataclass
+
+from workbench.candidates.snapshot import Snapshot
+from workbench.cases.recipe import Case
+from workbench.checking.request import Layer
+
+
+@dataclass(frozen=True)
+class BenchRequest:
+    layer: Layer
+    candidate: Snapshot
+    cases: tuple[Case, ...] | None = None
+    dtypes: tuple[str, ...] | None = None
+    peers: tuple[str, ...] | None = None

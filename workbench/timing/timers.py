@@ -1,0 +1,93 @@
+"""Times several calls side by side, in interleaved rounds."""
+
+import gc
+import itertools
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+from workbench.devices.device import Device
+from workbench.timing.report import Timing
+
+Call = Callable[[], object]
+Sampler = Callable[[], float]
+_SAMPLE_SECONDS, _CELL_SECONDS = 0.002, 0.3
+_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 41
+_GRAPH_BELOW_SECONDS = 200e-6
+_MORE_THAN_L2 = 512 * 2**20
+
+
+def wall_time(call: Call, device: Device, count: int = 1) -> float:
+    device.synchronize()
+    start = time.perf_counter()
+    for _ in itertools.repeat(None, count):
+        call()
+    device.synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def _by_clock(call: Call, device: Device, estimate: float) -> Sampler:
+    count = max(1, int(_SAMPLE_SECONDS / estimate))
+
+    def sample() -> float:
+        if estimate < 10 * _SAMPLE_SECONDS:
+            call()  # So that none is timed on the caches, or the sleeping threads, another left.
+        return wall_time(call, device, count)
+
+    return sample
+
+
+def _as_graph(call: Call) -> Call:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def _by_events(call: Call, scratch: torch.Tensor) -> Sampler:
+    def sample() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        scratch.zero_()  # Empties the L2 cache, and lets the host run ahead of the device.
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    return sample
+
+
+def _samplers(calls: Mapping[str, Call], device: Device) -> dict[str, Sampler]:
+    estimates = {
+        name: min(wall_time(call, device) for _ in range(2)) for name, call in calls.items()
+    }
+    if device.place.type != "cuda":
+        return {name: _by_clock(call, device, estimates[name]) for name, call in calls.items()}
+    if min(estimates.values()) < _GRAPH_BELOW_SECONDS:
+        try:
+            calls = {name: _as_graph(call) for name, call in calls.items()}
+        except RuntimeError:  # One cannot be captured, so none is: all pay for their launches.
+            device.synchronize()
+    scratch = torch.empty(_MORE_THAN_L2, dtype=torch.uint8, device=device.place)
+    return {name: _by_events(call, scratch) for name, call in calls.items()}
+
+
+def side_by_side(
+    calls: Mapping[str, Call], device: Device, each_round: Callable[[], None]
+) -> dict[str, Timing]:
+    samplers = list(_samplers(calls, device).items())
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    deadline = time.monotonic() + _CELL_SECONDS
+    gc.disable()
+    try:
+        for turn in range(_MOST_ROUNDS):
+            each_round()
+            first = turn % len(samplers)
+            for name, sample in samplers[first:] + samplers[:first]:
+                samples[name].append(sample())
+            if turn + 1 >= _FEWEST_ROUNDS and time.monotonic() > deadline:
+                break
+    finally:
+        gc.enable()
+    return {name: Timing(name, tuple(times)) for name, times in samples.items()}

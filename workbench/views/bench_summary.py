@@ -1,0 +1,95 @@
+"""What a benchmark's report says, in words and a table that its text and HTML forms share."""
+
+from collections import Counter
+
+from workbench.cases.recipe import Case
+from workbench.timing.report import BenchReport, Cell, Timing
+from workbench.views import check_summary
+from workbench.views.check_summary import counted
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return (
+        f"{seconds * scale:.3g} {unit}"
+        if seconds * scale < 999
+        else f"{seconds * scale:.0f} {unit}"
+    )
+
+
+def headline(report: BenchReport) -> str:
+    subject = f"{report.candidate} as {report.op} on {report.target}"
+    if report.status == "could_not_run":
+        return f"{subject}: {report.reason}"
+    if not report.check.passed:
+        return f"{check_summary.headline(report.check)}; a failing kernel wins nothing"
+    if not report.passed:
+        return f"{subject}: wrong on a timed input, so it wins nothing"
+    if report.is_fake:
+        return f"{subject}: a fake target has no timings"
+    if report.speedup is None:
+        return f"{subject}: timed with no peer"
+    outcomes = Counter(cell.outcome for cell in report.cells)
+    return (
+        f"{subject}: {report.speedup:.2f}x the fastest peer (geometric mean); faster in "
+        f"{counted(outcomes['faster'], 'cell')}, tied in {outcomes['tie']}, slower in {outcomes['slower']}"
+    )
+
+
+def labels(cases: list[Case]) -> list[str]:
+    """Each case by the words that tell it from the others."""
+    words = [str(case).split() for case in cases]
+    shared = set.intersection(*map(set, words)) if len(words) > 1 else set()
+    return [" ".join(word for word in each if word not in shared) for each in words]
+
+
+def _timed(timing: Timing | None) -> str:
+    return f"{duration(timing.median)} ±{timing.spread:.0%}" if timing else "-"
+
+
+def _speedup(report: BenchReport, cell: Cell) -> str:
+    if cell.fault or not report.check.passed:
+        return "failing"
+    suffix = "" if cell.outcome == "faster" else f" {cell.outcome}"
+    return f"{cell.speedup:.2f}x{suffix}" if cell.speedup else "-"
+
+
+def table(report: BenchReport) -> list[list[str]]:
+    """With its header first; empty if there is nothing to show."""
+    rows = list(zip(labels([cell.case for cell in report.cells]), report.cells))
+    if report.is_fake:
+        bounds = [[label, f"{c.bytes:,}", duration(c.bound)] for label, c in rows if c.bound]
+        return [["input", "bytes", "roofline bound"], *bounds] if bounds else []
+    peers = list(dict.fromkeys(peer.name for cell in report.cells for peer in cell.peers))
+    lines = [["input", report.candidate, *peers, "speed-up", "copy", "of roofline"]]
+    for label, cell in rows:
+        timings = {peer.name: peer for peer in cell.peers}
+        lines.append(
+            [
+                *(label, _timed(cell.candidate), *(_timed(timings.get(peer)) for peer in peers)),
+                *(_speedup(report, cell), duration(cell.copy.median) if cell.copy else "-"),
+                f"{cell.roofline_share:.0%}" if cell.roofline_share else "-",
+            ]
+        )
+    return lines if rows else []
+
+
+def notes(report: BenchReport) -> list[str]:
+    found = [f"Wrong on {cell.case}: {cell.fault}" for cell in report.cells if cell.fault][:3]
+    if any(cell.bound for cell in report.cells) and report.is_fake:
+        found.append(
+            "A bound is the least time that the chip's published rates allow; nothing was measured."
+        )
+    left_out = Counter(pair for cell in report.cells for pair in cell.left_out.items())
+    found += [
+        f"{name} is left out of {counted(n, 'cell')}: {why}" for (name, why), n in left_out.items()
+    ]
+    if len(report.cells) > 1:
+        shared = set.intersection(*(set(str(cell.case).split()) for cell in report.cells))
+        words = [word for word in str(report.cells[0].case).split() if word in shared]
+        found += [f"Every input has {' '.join(words)}."] if words else []
+    if report.first_call:
+        found.append(
+            f"The first call took {duration(report.first_call)}, with any loading and compiling."
+        )
+    return [*found, f"Ran on {report.ran_on}."] if report.ran_on else found

@@ -1,0 +1,90 @@
+"""Reports as HTML, in the notebook's own theme. All text goes through `text`."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from workbench.checking.report import CheckReport
+from workbench.timing.report import BenchReport
+from workbench.views import bench_summary, check_summary
+
+# Blue, vermilion and grey stay apart for colour-blind readers, and each has its word too.
+COLOURS = {"passed": "#0072b2", "failed": "#c84a00", "could_not_run": "#6b6b6b"}
+_MONO = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
+_CELL = "padding:1px 12px 1px 0;vertical-align:top;background:none"
+_DIM = "color:var(--jp-ui-font-color2,#666)"
+
+
+def text(words: object) -> str:
+    """Inert in HTML. In a span of its own, a dollar sign cannot open a formula."""
+    return escape(str(words)).replace("$", "<span>$</span>")
+
+
+def panel(*parts: str) -> str:
+    style = "color:var(--jp-ui-font-color1,#222);font-size:13px;line-height:1.5;overflow-x:auto"
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(parts)}</div>'
+
+
+def banner(status: str, words: str, label: str = "") -> str:
+    style = f"background:{COLOURS[status]};color:white;padding:2px 8px;border-radius:3px"
+    label = label or check_summary.STATUS_WORDS[status]
+    return f'<div style="margin:4px 0"><b style="{style}">{text(label)}</b> {text(words)}</div>'
+
+
+def code(source: str) -> str:
+    style = f"{_MONO};margin:0;line-height:1.35;white-space:pre-wrap;background:none"
+    return f'<pre style="{style}">{text(source)}</pre>'
+
+
+def folded(title: str, body: str) -> str:
+    return f'<details><summary style="cursor:pointer">{text(title)}</summary>{body}</details>'
+
+
+def remarks(lines: Iterable[str]) -> str:
+    return "".join(f'<div style="{_DIM}">{text(line)}</div>' for line in lines)
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """The first row is the header, and the first column the labels."""
+
+    def row(tag: str, cells: Sequence[object]) -> str:
+        sides = ["left", *["right"] * len(cells)]
+        style = f"{_CELL};white-space:nowrap;text-align:"
+        inner = "".join(
+            f'<{tag} style="{style}{s}">{text(c)}</{tag}>' for s, c in zip(sides, cells)
+        )
+        return f'<tr style="background:none">{inner}</tr>'
+
+    body = "".join(row("td" if at else "th", cells) for at, cells in enumerate(rows))
+    return f'<table style="margin:4px 0;font-size:12px;table-layout:auto">{body}</table>'
+
+
+def check_html(report: CheckReport) -> str:
+    rows = []
+    for section in check_summary.sections(report):
+        body = "<br>".join(map(text, section.lines))
+        if section.title == "Test" and report.failure:
+            body = folded("a pytest test that shows it", code(report.failure.test))
+        elif section.is_code:
+            body = code("\n".join(section.lines))
+        rows.append((section.title, body))
+    if report.printed:
+        rows.append(("Printed", folded("what the candidate printed", code(report.printed))))
+    for kernel in report.observations.kernels:
+        stages = "".join(folded(stage, code(source)) for stage, source in kernel.ir.items())
+        rows += [("IR", folded(f"{kernel.name}, {kernel.variant}", stages))] if stages else []
+    cell = f"{_CELL};text-align:left;max-width:none"
+    body = "".join(
+        f'<tr style="background:none"><td style="{cell};{_DIM};white-space:nowrap">{title}</td>'
+        f'<td style="{cell}">{content}</td></tr>'
+        for title, content in rows
+    )
+    details = f'<table style="margin:0;font-size:13px;table-layout:auto">{body}</table>'
+    return panel(banner(report.status, check_summary.headline(report)), details)
+
+
+def bench_html(report: BenchReport) -> str:
+    return panel(
+        banner(report.status, bench_summary.headline(report)),
+        table(bench_summary.table(report)),
+        remarks(bench_summary.notes(report)),
+    )
