@@ -76,6 +76,8 @@ def table(report: BenchReport) -> list[list[str]]:
 
 def notes(report: BenchReport) -> list[str]:
     found = [f"Wrong on {cell.case}: {cell.fault}" for cell in report.cells if cell.fault][:3]
+    if failure := report.check.failure:
+        found = [f"The check fails on {failure.first.case}: {failure.first.detail}"]
     if any(cell.bound for cell in report.cells) and report.is_fake:
         found.append(
             "A bound is the least time that the chip's published rates allow; nothing was measured."

@@ -22,11 +22,7 @@ def _check_types(op: Op, args: tuple[Any, ...]) -> None:
             raise TypeError(f"{parameter.name} must be a tensor, not {type(arg).__name__}")
 
 
-def _general(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if kwargs or len(args) != len(op.signature.parameters):
-        bound = op.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        args = bound.args
+def _general(op: Op, args: tuple[Any, ...]) -> Any:
     _check_types(op, args)
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     choice = current.get().choices.get(op.spec.name)
@@ -49,42 +45,57 @@ def _general(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op.traceable(*args)
 
 
+# At one row a call is all overhead, and `*args` with a loop over them would be a third of it.
+_SOURCE = """
+def {name}({arguments}):
+    if is_dynamo_compiling():
+        return traceable({arguments})
+    if (
+        {are_plain}
+        and scope() is DEFAULT
+        and forward_ad._current_level < 0
+        and not (_len_torch_dispatch_stack() or _is_tracing())
+        and not _are_functorch_transforms_active()
+        and not (({need_gradients}) and is_grad_enabled())
+        and {first}.is_cpu
+        and (result := shortcut({arguments})) is not None
+    ):
+        return result
+    return _general(op, ({arguments},))
+"""
+
+
 def public_function(op: Op) -> Callable[..., Any]:
-    """At one row a call is all overhead, so the usual CPU call takes as few steps as it can."""
-    annotations = [parameter.annotation for parameter in op.signature.parameters.values()]
-    arity, traceable, scope = len(annotations), op.traceable, current.get
+    """Written out for the op's own parameters, so that the usual CPU call takes the fewest steps."""
+    name, parameters = op.spec.name, op.signature.parameters
+    tensors = [each for each, p in parameters.items() if p.annotation is Tensor]
+    tests = {Tensor: "type({}) in _PLAIN", float: "type({}) is float", bool: "type({}) is bool"}
+    source = _SOURCE.format(
+        name=name,
+        arguments=", ".join(parameters),
+        are_plain=" and ".join(
+            tests.get(p.annotation, "{} is None").format(each) for each, p in parameters.items()
+        ),
+        need_gradients=" or ".join(f"{each}.requires_grad" for each in tensors),
+        first=tensors[0],
+    )
 
     def find_shortcut(*args: Any) -> Any:
-        nonlocal shortcut
-        shortcut = op.tuned("numba", f"try_{op.spec.name}") or (lambda *args: None)
-        return shortcut(*args)
+        names["shortcut"] = op.tuned("numba", f"try_{name}") or (lambda *args: None)
+        return names["shortcut"](*args)
 
-    shortcut: Callable[..., Any] = find_shortcut
-
-    @wraps(op.spec.reference)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return traceable(*args, **kwargs)
-        if (
-            not kwargs
-            and len(args) == arity
-            and scope() is DEFAULT
-            and forward_ad._current_level < 0
-            and not (_len_torch_dispatch_stack() or _is_tracing())
-            and not _are_functorch_transforms_active()
-        ):
-            position = 0
-            for arg in args:
-                if annotations[position] is not Tensor:
-                    if type(arg) is not annotations[position]:
-                        break
-                elif type(arg) not in _PLAIN or (arg.requires_grad and is_grad_enabled()):
-                    break
-                position += 1
-            else:
-                if args[0].is_cpu and (result := shortcut(*args)) is not None:
-                    return result
-        return _general(op, args, kwargs)
-
+    names: dict[str, Any] = {
+        **globals(),
+        "__name__": f"layerops.{name}",
+        "op": op,
+        "traceable": op.traceable,
+        "shortcut": find_shortcut,
+        "scope": current.get,
+        "DEFAULT": DEFAULT,
+        "is_dynamo_compiling": is_dynamo_compiling,
+    }
+    exec(compile(source, f"<string> layerops.{name}", "exec"), names)
+    call = wraps(op.spec.reference)(names[name])
+    call.__defaults__ = op.spec.reference.__defaults__
     call.__module__ = "layerops"  # Where pickle finds it.
     return call

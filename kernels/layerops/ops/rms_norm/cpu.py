@@ -1,26 +1,23 @@
 """RMSNorm in Numba. While one row is scaled and written, the next is read and summed."""
 
 import math
-from functools import cache
+from collections.abc import Callable
 
 import torch
 from numba import float64, int64, types
-from torch import Tensor
+from torch import Tensor, empty_like
 
-from layerops.cpu.compiling import compile_entry, compile_kernel
+from layerops.cpu.compiling import Variants, compile_entry, variant
 from layerops.cpu.pointers import read
 from layerops.cpu.tensors import rows_of
 from layerops.cpu.threads import for_rows, prepare_output
-from layerops.cpu.vectors import FORMATS, LANES, load, splat, store, total
+from layerops.cpu.vectors import FLOAT32, LANES, load, splat, store, total
 
 _ARGUMENTS = types.Tuple((*[int64] * 5, float64))
 
 
-@cache
-def _kernel(x_dtype: torch.dtype, weight_dtype: torch.dtype) -> tuple[int, int] | None:
-    if x_dtype not in FORMATS or weight_dtype not in FORMATS:
-        return None
-    X, W, itemsize = FORMATS[x_dtype], FORMATS[weight_dtype], x_dtype.itemsize
+def _define(X: int, W: int) -> Callable[[int, int, int], None]:
+    itemsize = 4 if X == FLOAT32 else 2
 
     def rms_norm_rows(first: int, end: int, arguments: int) -> None:
         out, x, weight, width, stride, eps = read(arguments, _ARGUMENTS)
@@ -47,37 +44,37 @@ def _kernel(x_dtype: torch.dtype, weight_dtype: torch.dtype) -> tuple[int, int] 
                 store(X, target, whole, rest, value * load(W, X, weight, whole, rest))
             scale = splat(1 / math.sqrt(total(squares) / width + eps))
 
-    return compile_kernel(rms_norm_rows, f"{X}{W}"), itemsize
+    return rms_norm_rows
 
 
-def _launch(kernel: tuple[int, int], out_id: int, x_id: int, weight_id: int, eps: float) -> bool:
+def _launch(table: int, out_id: int, x_id: int, weight_id: int, eps: float) -> bool:
     out, x, weight = rows_of(out_id), rows_of(x_id), rows_of(weight_id)
-    if not (out.address and x.address and weight.address and eps >= 0):
+    kernel = variant(table, x.format, weight.format)
+    if not (kernel and out.address and x.address and weight.address and eps >= 0):
         return False
     if weight.rank != 1 or weight.width != x.width or out.stride != x.width:
         return False
-    address, itemsize = kernel
-    prepare_output(out.address, x.height * x.width * itemsize)
+    prepare_output(out.address, x.height * x.width * x.itemsize)
     arguments = (out.address, x.address, weight.address, x.width, x.stride, eps)
-    for_rows(address, x.height, x.width, arguments)
+    for_rows(kernel, x.height, x.width, arguments)
     return True
 
 
-_launch_compiled = compile_entry(_launch, types.UniTuple(int64, 2), int64, int64, int64, float64)
+_KERNELS = Variants("plain", _define)
+_TABLE = _KERNELS.table
+_launch_compiled = compile_entry(_launch, int64, int64, int64, int64, float64)
 
 
 def try_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
-    """The result for valid arguments with packed rows, and None for any others."""
-    kernel = _kernel(x.dtype, weight.dtype)
-    out = torch.empty_like(x)
-    if kernel and _launch_compiled(kernel, out._cdata, x._cdata, weight._cdata, eps):
-        return out
-    return None
+    """The result for valid arguments with packed rows, once compiled; else None."""
+    out = empty_like(x)
+    return out if _launch_compiled(_TABLE, out._cdata, x._cdata, weight._cdata, eps) else None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if x.numel() == 0:
         return x.new_empty(x.shape)
+    _KERNELS.compile(x.dtype, weight.dtype)
     out = try_rms_norm(x, weight, eps)
     if out is None:
         x, weight = (t.clone(memory_format=torch.contiguous_format) for t in (x, weight))
