@@ -2,13 +2,15 @@ from pathlib import Path
 
 import pytest
 
-CORPUS = Path(__file__).parent / "corpus"
+ROOT = Path(__file__).parents[1]
+CORPUS = ROOT / "tests" / "corpus"
 
 
 @pytest.fixture(autouse=True)
-def _no_settings_from_outside(monkeypatch):
+def _no_settings_from_outside(monkeypatch, tmp_path):
     for name in ("WORKBENCH_TARGET", "WORKBENCH_SEED", "WORKBENCH_MEMORY_GB"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("WORKBENCH_HISTORY", str(tmp_path / "history.sqlite"))
 
 
 def corpus(file, function):
@@ -17,3 +19,14 @@ def corpus(file, function):
 
 def causes(report):
     return [cause.name for cause in report.failure.causes]
+
+
+def publish_package(folder):
+    """A package `my_kernels` with our entry point, as if installed once `folder` is on the path."""
+    metadata = folder / "my_kernels-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: my_kernels\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text("[layerops.kernels]\nmine = my_kernels\n")
+    (folder / "my_kernels").mkdir()
+    (folder / "my_kernels" / "__init__.py").touch()
+    return folder / "my_kernels"

@@ -1,11 +1,12 @@
 """Layer kernels for production. Each op runs the fastest implementation that takes its input."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from layerops.dispatch.entry import public_function
 from layerops.dispatch.limits import kernel
 from layerops.dispatch.op import Unsupported
+from layerops.dispatch.own_layers import own_layer
 from layerops.dispatch.registry import OPS, use
 from layerops.dispatch.scope import record
 
@@ -14,6 +15,9 @@ globals().update({name: public_function(op) for name, op in OPS.items()})
 __all__ = ["Unsupported", "kernel", "record", "use"]
 __all__ += OPS
 
-if TYPE_CHECKING:
 
-    def __getattr__(op: str) -> Callable[..., Any]: ...
+def __getattr__(name: str) -> Callable[..., Any]:
+    """A layer of the user's own, once it has been promoted."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return globals().setdefault(name, own_layer(name))

@@ -1,9 +1,9 @@
 """A candidate, frozen: all that a worker needs to rebuild it."""
 
 import hashlib
-import pickle
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,24 @@ class Snapshot:
     search_path: tuple[str, ...] = ()
     module: str = "__candidate__"
     path: str | None = None  # The file that defines `name`, if one does.
+    parameters: tuple[tuple[str, Any], ...] = ()  # Keyword arguments for every call, when tuning.
 
     @property
     def source(self) -> str | None:
         """A standalone module that defines the candidate, unless it travels as a pickle."""
+        if len(self.chunks) == 1:
+            return self.chunks[0].text
         return (
-            "\n\n\n".join(c.text.strip("\n") for c in self.chunks) + "\n" if self.chunks else None
+            "\n\n\n".join(chunk.text.strip("\n") for chunk in self.chunks) + "\n"
+            if self.chunks
+            else None
         )
+
+    @property
+    def source_digest(self) -> str:
+        return hashlib.sha256(self.source.encode()).hexdigest() if self.source else ""
 
     @cached_property
     def digest(self) -> str:
-        contents = (self.name, self.chunks, self.pickled, sorted(self.files.items()))
-        return hashlib.sha256(pickle.dumps(contents)).hexdigest()
+        text = repr((self.name, self.chunks, sorted(self.files.items()), self.parameters))
+        return hashlib.sha256(text.encode() + (self.pickled or b"")).hexdigest()

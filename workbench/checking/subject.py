@@ -1,6 +1,7 @@
 """The problem and the candidate that a request names, rebuilt inside the worker."""
 
 import contextlib
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
@@ -50,7 +51,7 @@ class Subject:
         return "outside its `supports`" if supports and not supports(*args, **kwargs) else None
 
 
-def implementation(problem: Problem | None, name: str) -> Function:
+def implementation(problem: Problem | None, name: str, is_direct: bool = False) -> Function:
     if not isinstance(problem, OpProblem):
         raise UsageError(f"{name!r} is no cell's kernel; give a callable or 'file.py:function'")
     public = getattr(layerops, problem.name)
@@ -65,7 +66,7 @@ def implementation(problem: Problem | None, name: str) -> Function:
         with layerops.use(**{problem.name: name}):
             return public(*args)
 
-    return chosen
+    return problem.op.implementation(name) or chosen if is_direct else chosen
 
 
 def _require_signature(problem: Problem, function: Function, name: str) -> None:
@@ -89,12 +90,27 @@ def op_problem(name: str) -> OpProblem:
         raise UsageError(str(error)) from None
 
 
+def with_parameters(function: Function, parameters: tuple[tuple[str, Any], ...]) -> Function:
+    if not parameters:
+        return function
+    try:
+        (signature_of(function) or inspect.Signature()).bind_partial(**dict(parameters))
+    except TypeError as error:
+        raise UsageError(
+            f"a parameter to tune is a keyword argument of the kernel, and it {error}"
+        ) from None
+    bound = functools.partial(function, **dict(parameters))
+    vars(bound)["kernel_limits"] = limits_of(function)
+    return bound
+
+
 def load_candidate(
     problem: Problem | None, snapshot: Snapshot, device: Device, channel: Channel
 ) -> tuple[Function, OwnSettings]:
     settings = OwnSettings()
     if snapshot.implementation:
-        return implementation(problem, snapshot.name), settings
+        function = implementation(problem, snapshot.name, is_direct=bool(snapshot.parameters))
+        return with_parameters(function, snapshot.parameters), settings
     channel.begin(f"loading {snapshot.name}", is_candidate=True)
     with settings.applied(), device.running():
         function = load(snapshot)
@@ -102,7 +118,7 @@ def load_candidate(
         raise CouldNotRun(
             f"{snapshot.name} is a Triton kernel; give the Python function that launches it"
         )
-    return function, settings
+    return with_parameters(function, snapshot.parameters), settings
 
 
 def _example(snapshot: Snapshot) -> Arguments:

@@ -1,16 +1,15 @@
 """A device as a job sees it. This base class is a real one; fake ones extend it."""
 
 import contextlib
-import platform
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from layerops.dispatch.shipped import hardware_name
 from workbench.checking.report import Observations
 from workbench.devices.targets import Target
 from workbench.errors import CouldNotRun
@@ -42,10 +41,13 @@ class Device:
     has_values = True
 
     def describe(self) -> str:
-        if self.place.type == "cpu":
-            return f"{_processor_name()}, {torch.get_num_threads()} threads"
-        module = torch.get_device_module(self.place)
-        return getattr(module, "get_device_name", str)(self.place)
+        threads = f", {torch.get_num_threads()} threads" if self.place.type == "cpu" else ""
+        return hardware_name(self.place) + threads
+
+    @property
+    def kind(self) -> str:
+        """The device type that the candidate sees."""
+        return self.place.type
 
     def start_job(self, exhaustive: bool = False, debugging: Debugging | None = None) -> None:
         self.observations = Observations()
@@ -94,14 +96,6 @@ class Device:
         except RuntimeError:
             return False
         return True
-
-
-def _processor_name() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.machine()
 
 
 def _installed_versions() -> Iterator[tuple[str, str]]:

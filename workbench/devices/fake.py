@@ -53,7 +53,6 @@ DEVICE_CALLS = {
 class FakeAccelerator(Device):
     def __init__(self, target: Target, kind: str) -> None:
         super().__init__(target, torch.device("cpu"))
-        self.kind = kind
         self._placement = Placement(kind, self.admit)
         self._is_running = False
         from_numpy, autocast = torch.from_numpy, torch.autocast.__enter__
@@ -80,6 +79,10 @@ class FakeAccelerator(Device):
             (BackwardCFunction, "apply", self._placed(BackwardCFunction.apply)),
         ]
         self._adopt_custom_ops()
+
+    @property
+    def kind(self) -> str:
+        return self._placement.device.type
 
     def cannot_emulate(self, what: str) -> NoReturn:
         raise CouldNotRun(f"{self.target.name} cannot emulate {what}; it needs the real device")

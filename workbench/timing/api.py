@@ -29,6 +29,7 @@ def bench(
     dtypes: Any = None,
     cases: Cases = None,
     peers: str | Iterable[str] | None = None,
+    most_elements: int | None = None,
     timeout: float = pool.DEFAULT_TIMEOUT,
     on_result: Callable[[BenchReport], None] | None = None,
     cancel: threading.Event | None = None,
@@ -36,7 +37,7 @@ def bench(
 ) -> BenchReport:
     """Check `candidate`, then time it beside its peers. A fake target gives a bound, and no time.
 
-    `verdict` is a check of this candidate that you have already run.
+    `most_elements` leaves out larger inputs. `verdict` is a check of this candidate that you have already run.
     """
     where = targeting.resolve(target)
 
@@ -49,7 +50,9 @@ def bench(
     with contextlib.suppress(CouldNotRun, WorkerLost):  # The check meets these too, and explains.
         op, candidate = Layer.of(op, example, kwargs), freeze(candidate)
         chosen = None if peers is None else several(peers)
-        request = BenchRequest(op, candidate, parse_cases(cases), parse_dtypes(dtypes), chosen)
+        request = BenchRequest(
+            op, candidate, parse_cases(cases), parse_dtypes(dtypes), chosen, most_elements
+        )
         first_call = None if where.is_fake else run("first_call")
     if verdict is None:
         options: dict[str, Any] = {"dtypes": dtypes, "timeout": timeout, "cancel": cancel}

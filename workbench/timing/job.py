@@ -18,6 +18,7 @@ from workbench.checking.trial import Trial
 from workbench.devices.device import VERSIONS, Device
 from workbench.errors import UsageError
 from workbench.timing import peers
+from workbench.timing.profiling import profile
 from workbench.timing.report import Cell
 from workbench.timing.request import BenchRequest
 from workbench.timing.timers import Call, side_by_side, wall_time
@@ -77,7 +78,10 @@ class Bench:
         known = peers.makers(problem, "")
         if unknown := [name for name in request.peers or () if name not in known]:
             raise UsageError(f"unknown peer {unknown[0]!r}; the peers are {', '.join(known)}")
-        return cls(request, trial, problem.spelt_out(cases, dtypes, device.has_values))
+        cases = problem.spelt_out(cases, dtypes, device.has_values)
+        if request.most_elements:
+            cases = [c for c in cases if problem.size(c) <= request.most_elements] or cases[:1]
+        return cls(request, trial, cases)
 
     def inputs(self, case: Case) -> Inputs:
         inputs, place = self.trial.problem.build(case), self.trial.device.place
@@ -106,7 +110,7 @@ class Bench:
         rate = chip.float32_flops if case.dtype == "float32" else chip.half_flops
         return Cell(case, size, flops, bound=max(size / chip.bytes_per_second, flops / rate))
 
-    def _judge(self, case: Case, inputs: Inputs) -> Callable[[Outputs], str]:
+    def judge(self, case: Case, inputs: Inputs) -> Callable[[Outputs], str]:
         """What is wrong with outputs for these inputs. Of many independent rows, some stand for all."""
         expectations, problem = self.trial.expectations, self.trial.problem
         batched = [name for name, role in inputs.roles.items() if role == "activation"]
@@ -131,30 +135,37 @@ class Bench:
 
         return judge
 
+    def own_inputs(self, inputs: Inputs, writes: tuple[str, ...] = ()) -> Inputs:
+        written = (*writes, *self.trial.problem.reference_writes)
+        return inputs.replaced({name: inputs.values[name].clone() for name in written})
+
+    def try_candidate(
+        self, function: Function, inputs: Inputs, judge: Callable[[Outputs], str]
+    ) -> tuple[str, str]:
+        """Why it cannot be timed on these inputs, and what is wrong with its result, if anything."""
+        subject = self.trial.subject
+        try:
+            with subject.running():
+                if obstacle := subject.obstacle(inputs):
+                    return obstacle, ""
+                own = self.own_inputs(inputs, subject.writes)
+                outputs = evaluate(subject.problem, function, own, subject.writes)
+            return "", judge(outputs)
+        except (Exception, SystemExit) as error:
+            return "it raises", headline(error)
+
     def measure(self, case: Case) -> Cell:
         subject, device, channel = self.trial.subject, self.trial.device, self.trial.channel
         problem, name = subject.problem, subject.snapshot.name
         inputs = self.inputs(case)
         size, flops = self._cost(case, inputs)
-        judge = self._judge(case, inputs)
-
-        def own_inputs(writes: tuple[str, ...]) -> Inputs:
-            written = (*writes, *problem.reference_writes)
-            return inputs.replaced({each: inputs.values[each].clone() for each in written})
+        judge = self.judge(case, inputs)
 
         channel.begin("running the candidate", case, is_candidate=True)
-        try:
-            with subject.running():
-                if obstacle := subject.obstacle(inputs):
-                    return Cell(case, size, flops, left_out={name: obstacle})
-                outputs = evaluate(
-                    problem, subject.function, own_inputs(subject.writes), subject.writes
-                )
-            fault = judge(outputs)
-            del outputs
-        except (Exception, SystemExit) as error:
-            return Cell(case, size, flops, fault=headline(error))
-        calls = {_CANDIDATE: self.call(subject.function, own_inputs(subject.writes))}
+        obstacle, fault = self.try_candidate(subject.function, inputs, judge)
+        if obstacle:
+            return Cell(case, size, flops, fault=fault, left_out={name: obstacle})
+        calls = {_CANDIDATE: self.call(subject.function, self.own_inputs(inputs, subject.writes))}
 
         left_out = {}
         for peer, make in peers.makers(problem, name).items():
@@ -164,10 +175,10 @@ class Bench:
             try:
                 if not (function := make(case, inputs)):
                     continue
-                if wrong := judge(evaluate(problem, function, own_inputs(()))):
+                if wrong := judge(evaluate(problem, function, self.own_inputs(inputs))):
                     left_out[peer] = f"its result is wrong: {wrong}"
                 else:
-                    calls[peer] = self.call(function, own_inputs(()))
+                    calls[peer] = self.call(function, self.own_inputs(inputs))
             except Exception as error:
                 left_out[peer] = str(error) if type(error) is LookupError else headline(error)
         source = torch.ones(max(1, size // 8), device=device.place)
@@ -175,8 +186,8 @@ class Bench:
 
         with subject.running(), torch.no_grad():
             timings = side_by_side(calls, device, partial(channel.begin, "timing", case, True))
+            peak, steps = profile(calls[_CANDIDATE], device)
         candidate, copy = timings.pop(_CANDIDATE), timings.pop(_COPY)
         bound = max(copy.median, flops / _peak_flops(getattr(torch, case.dtype), device))
-        return Cell(
-            case, size, flops, candidate, (*timings.values(),), copy, bound, fault, left_out
-        )
+        rest = (*timings.values(),)
+        return Cell(case, size, flops, candidate, rest, copy, bound, fault, left_out, peak, steps)

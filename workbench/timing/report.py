@@ -35,6 +35,15 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Step:
+    """A torch op or device kernel in one profiled call."""
+
+    name: str
+    calls: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Cell:
     """One input. On a fake GPU there is only a `bound`, from the chip's published rates."""
 
@@ -47,6 +56,8 @@ class Cell:
     bound: float | None = None
     fault: str = ""  # What is wrong with the candidate's result, if anything.
     left_out: dict[str, str] = field(default_factory=dict)  # Who was not timed, and why.
+    peak_bytes: int | None = None  # That one call takes from torch, its output included.
+    profile: tuple[Step, ...] = ()
 
     @property
     def fastest_peer(self) -> Timing | None:

@@ -1,6 +1,7 @@
 """What a caller asks of a worker that times."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from workbench.candidates.snapshot import Snapshot
 from workbench.cases.recipe import Case
@@ -14,3 +15,11 @@ class BenchRequest:
     cases: tuple[Case, ...] | None = None
     dtypes: tuple[str, ...] | None = None
     peers: tuple[str, ...] | None = None
+    most_elements: int | None = None
+
+
+@dataclass(frozen=True)
+class SweepRequest:
+    bench: BenchRequest
+    settings: tuple[tuple[tuple[str, Any], ...], ...]
+    seconds: float

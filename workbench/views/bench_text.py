@@ -5,11 +5,13 @@ from workbench.views.bench_summary import headline, notes, table
 from workbench.views.check_summary import STATUS_WORDS
 
 
-def bench_text(report: BenchReport) -> str:
-    rows = table(report)
+def aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows)]
-    aligned = [
+    return [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
     ]
+
+
+def bench_text(report: BenchReport) -> str:
     title = f"{STATUS_WORDS[report.status]}  {headline(report)}"
-    return "\n  ".join([title, *aligned, *notes(report)])
+    return "\n  ".join([title, *aligned(table(report)), *notes(report)])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from workbench.checking.diff import Diff
 from workbench.checking.report import CheckReport
 from workbench.timing.report import BenchReport
 from workbench.views import bench_summary, check_summary
@@ -59,6 +60,10 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def check_html(report: CheckReport) -> str:
+    return panel(banner(report.status, check_summary.headline(report)), check_details(report))
+
+
+def check_details(report: CheckReport, with_ir: bool = True) -> str:
     rows = []
     for section in check_summary.sections(report):
         body = "<br>".join(map(text, section.lines))
@@ -69,17 +74,15 @@ def check_html(report: CheckReport) -> str:
         rows.append((section.title, body))
     if report.printed:
         rows.append(("Printed", folded("what the candidate printed", code(report.printed))))
-    for kernel in report.observations.kernels:
-        stages = "".join(folded(stage, code(source)) for stage, source in kernel.ir.items())
-        rows += [("IR", folded(f"{kernel.name}, {kernel.variant}", stages))] if stages else []
+    if with_ir and report.observations.kernels:
+        rows.append(("IR", folded("what the compiler generated", ir_html(report))))
     cell = f"{_CELL};text-align:left;max-width:none"
     body = "".join(
         f'<tr style="background:none"><td style="{cell};{_DIM};white-space:nowrap">{title}</td>'
         f'<td style="{cell}">{content}</td></tr>'
         for title, content in rows
     )
-    details = f'<table style="margin:0;font-size:13px;table-layout:auto">{body}</table>'
-    return panel(banner(report.status, check_summary.headline(report)), details)
+    return f'<table style="margin:0;font-size:13px;table-layout:auto">{body}</table>'
 
 
 def bench_html(report: BenchReport) -> str:
@@ -88,3 +91,50 @@ def bench_html(report: BenchReport) -> str:
         table(bench_summary.table(report)),
         remarks(bench_summary.notes(report)),
     )
+
+
+def diff_html(diff: Diff) -> str:
+    if diff.problem:
+        return panel(remarks([f"No values to compare on {diff.case}:"]), code(diff.problem))
+    if not diff.worst:
+        return panel(remarks([f"On {diff.case}, {diff.output} equals {diff.against} everywhere."]))
+    rows = [["worst elements", "candidate", diff.against, "reference", "units off"]]
+    for each in diff.worst:
+        numbers = (f"{number:.7g}" for number in (each.value, each.expected, each.reference))
+        rows.append([f"{diff.output}{each.index}", *numbers, f"{each.error:.3g}"])
+    return panel(table(rows), remarks([f"{diff.allowed:.3g} units pass on {diff.case}."]))
+
+
+def resources_html(report: CheckReport) -> str:
+    """What the compiler made of each variant, for a fake GPU."""
+    rows = [["kernel", "registers", "spilled bytes", "shared bytes", "warps"]]
+    kernels = sorted(report.observations.kernels, key=lambda k: (-k.spilled_bytes, -k.registers))
+    for k in kernels:
+        sizes = (k.registers, k.spilled_bytes, k.shared_bytes, k.warps)
+        rows.append([f"{k.name} {k.variant}"[:90], *(f"{size:,}" for size in sizes)])
+    if not kernels:
+        return ""
+    rest = folded(f"{len(rows) - 6} more variants", table(rows[:1] + rows[6:])) if rows[6:] else ""
+    return panel(table(rows[:6]), rest, ir_html(report))
+
+
+def ir_html(report: CheckReport) -> str:
+    return "".join(
+        folded(f"{stage} of {kernel.name} {kernel.variant}", code(source))
+        for kernel in report.observations.kernels
+        for stage, source in kernel.ir.items()
+    )
+
+
+def profile_html(report: BenchReport) -> str:
+    """Of the largest input that was timed."""
+    cell = max((cell for cell in report.cells if cell.profile), key=lambda c: c.bytes, default=None)
+    if cell is None:
+        return ""
+    rows = [["what ran, under the profiler", "calls", "time"]]
+    rows += [
+        [step.name[:80], str(step.calls), bench_summary.duration(step.seconds)]
+        for step in cell.profile
+    ]
+    peak = f"On {cell.case}, one call takes at most {cell.peak_bytes:,} bytes from torch, with its output."
+    return panel(remarks([peak]), table(rows))

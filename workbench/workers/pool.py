@@ -21,7 +21,7 @@ from workbench.workers.protocol import Activity, WorkerLost
 DEFAULT_TIMEOUT = 60.0
 _PATIENCE = 10  # How many timeouts a step may take while a compiler or emulator is seen working.
 _OWN_STEP_SECONDS = 600.0
-_CANCEL_SECONDS = 0.5
+_CANCEL_SECONDS = 2.0  # About what starting a new worker would cost.
 _WATCH_SECONDS = 0.1
 
 _workers: dict[Target, WorkerProcess] = {}

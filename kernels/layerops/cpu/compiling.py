@@ -44,7 +44,10 @@ class Variants:
     def compile(self, first: torch.dtype, second: torch.dtype) -> None:
         formats = FORMATS[first], FORMATS[second]
         if not self._addresses[formats]:
-            variant, signature = f"_{self._name}{formats[0]}{formats[1]}", types.void(*[types.int64] * 3)
+            variant, signature = (
+                f"_{self._name}{formats[0]}{formats[1]}",
+                types.void(*[types.int64] * 3),
+            )
             kernel = _compile(numba.cfunc, self._define(*formats), variant, signature)
             self._addresses[formats] = kernel.address
 

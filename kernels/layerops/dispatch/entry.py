@@ -22,19 +22,26 @@ def _check_types(op: Op, args: tuple[Any, ...]) -> None:
             raise TypeError(f"{parameter.name} must be a tensor, not {type(arg).__name__}")
 
 
-def _general(op: Op, args: tuple[Any, ...]) -> Any:
-    _check_types(op, args)
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    choice = current.get().choices.get(op.spec.name)
-    # A kernel that reads raw pointers is invisible to all of these.
-    transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
-    observed = (
+def is_transformed() -> bool:
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_watched(tensors: list[Tensor]) -> bool:
+    """By a tracer, a subclass or autograd, to which a kernel on raw pointers is invisible."""
+    return bool(
         _is_tracing()
         or _len_torch_dispatch_stack()
         or (is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         or any(type(tensor) not in _PLAIN for tensor in tensors)
     )
-    if not (transformed or observed):
+
+
+def _general(op: Op, args: tuple[Any, ...]) -> Any:
+    _check_types(op, args)
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    choice = current.get().choices.get(op.spec.name)
+    transformed = is_transformed()
+    if not (transformed or is_watched(tensors)):
         return op.run(*args)
     if choice in (None, "reference"):
         return op.run_reference(*args)
@@ -81,7 +88,7 @@ def public_function(op: Op) -> Callable[..., Any]:
     )
 
     def find_shortcut(*args: Any) -> Any:
-        names["shortcut"] = op.tuned("numba", f"try_{name}") or (lambda *args: None)
+        names["shortcut"] = op.shortcut() or (lambda *args: None)
         return names["shortcut"](*args)
 
     names: dict[str, Any] = {

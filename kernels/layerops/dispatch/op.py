@@ -3,14 +3,14 @@
 import importlib
 import importlib.util
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from layerops.dispatch import library, scope
+from layerops.dispatch import library, scope, shipped
 from layerops.dispatch.compiled import compiled
 from layerops.dispatch.limits import limits_of
 from layerops.spec import FLOATS, Spec
@@ -81,40 +81,64 @@ class Op:
         if callable(choice):
             supports = limits_of(choice).supports
             if supports is None or supports(*args):
-                return self._run_callable(choice, args)
+                return self._run_callable(choice, args, {})
             choice = None
         if choice is None:
-            fitting = (name for name in _TUNED_MODULES if not self.obstacle(name, args))
-            choice = next(fitting, "reference")
+            for kernel in shipped.promoted().get(self.spec.name, ()):
+                if kernel.takes(args, {}):
+                    return self._run_callable(kernel.function, args, kernel.parameters(args))
+            choice = self._built_in(args)
         elif reason := self.obstacle(choice, args):
             raise Unsupported(f"{self.spec.name}: {reason}")
-        self._count(choice)
-        return self._loaded[choice](*args)
+        scope.count(self.spec.name, choice)
+        return self._loaded[choice](
+            *args, **shipped.tuning(self.spec.name, choice).parameters(args)
+        )
 
     def run_reference(self, *args: Any) -> Any:
         self.spec.validate(*args)
-        self._count("reference")
+        scope.count(self.spec.name, "reference")
         return self.spec.reference(*args)
 
-    def _run_callable(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        self._count(getattr(function, "__name__", type(function).__name__))
-        written = written_positions(function, len(args))
-        # Ops leave their inputs alone, so a kernel that works in place gets copies.
-        args = tuple(arg.clone() if i in written else arg for i, arg in enumerate(args))
-        with scope.extended({self.spec.name: None}):  # It may call the op that it stands in for.
-            result = function(*args)
-        if result is None and written:
-            return tuple(args[i] for i in written) if len(written) > 1 else args[written[0]]
+    def shortcut(self) -> Callable[..., Any] | None:
+        """The CPU kernel's entry that checks its own arguments, unless another has its place."""
+        kernels = shipped.promoted().get(self.spec.name, ())
+        if any(kernel.manifest["device"] == "cpu" for kernel in kernels):
+            return None
+        return self.tuned("numba", f"try_{self.spec.name}")
+
+    def _run_callable(
+        self, function: Callable[..., Any], args: tuple[Any, ...], parameters: dict[str, Any]
+    ) -> Any:
+        scope.count(self.spec.name, getattr(function, "__name__", type(function).__name__))
+        # It may call the op that it stands in for.
+        with scope.extended({self.spec.name: self._built_in(args)}):
+            return call_on_copies(function, args, parameters)
+
+    def _built_in(self, args: tuple[Any, ...]) -> str:
+        return next((name for name in _TUNED_MODULES if not self.obstacle(name, args)), "reference")
+
+
+def call_on_copies(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Ops leave their inputs alone, so a kernel that works in place gets copies."""
+    mutates, written = limits_of(function).mutates, written_positions(function, len(args), kwargs)
+    args = tuple(arg.clone() if at in written else arg for at, arg in enumerate(args))
+    kwargs = {name: arg.clone() if name in mutates else arg for name, arg in kwargs.items()}
+    result = function(*args, **kwargs)
+    if result is not None or not mutates:
         return result
+    positions = iter(written)
+    results = tuple(kwargs[name] if name in kwargs else args[next(positions)] for name in mutates)
+    return results if len(results) > 1 else results[0]
 
-    def _count(self, name: str) -> None:
-        for calls in scope.current.get().records:
-            calls[self.spec.name, name] += 1
 
-
-def written_positions(function: Callable[..., Any], arity: int) -> list[int]:
+def written_positions(
+    function: Callable[..., Any], arity: int, named: Container[str] = ()
+) -> list[int]:
     """The positions of the arguments that `function` declares it overwrites."""
-    mutates = limits_of(function).mutates
+    mutates = [name for name in limits_of(function).mutates if name not in named]
     if not mutates:
         return []
     target = function.forward if isinstance(function, torch.nn.Module) else function

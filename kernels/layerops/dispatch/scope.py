@@ -37,3 +37,8 @@ def record() -> Iterator[Calls]:
     calls: Calls = Counter()
     with extended({}, (calls,)):
         yield calls
+
+
+def count(op: str, implementation: str) -> None:
+    for calls in current.get().records:
+        calls[op, implementation] += 1

@@ -51,7 +51,7 @@ def _write_scaled(
     tl.store(Out + columns, x * scale * weight, mask=columns < width)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, warps: int | None = None) -> Tensor:
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     if x.numel() == 0:
         return out
@@ -70,6 +70,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
             float(eps),
             BLOCK=block,
             ONE_BLOCK=width <= block,
-            num_warps=min(max(block // 512, 1), 16),
+            num_warps=warps or min(max(block // 512, 1), 16),
         )
     return out

@@ -1,0 +1,1 @@
+"""Kernels that `workbench promote` has written, with their manifests and tuning tables."""

@@ -1,0 +1,135 @@
+"""Drives a JupyterLab of our own, on loopback, in Chromium."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import nbformat
+import psutil
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE = 180_000  # In milliseconds.
+_SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none", "autoClosingBrackets": False},
+}
+
+
+class Notebook:
+    def __init__(self, page, server):
+        self.page, self.server = page, server
+        self.hosts, self.received = set(), 0
+        page.set_default_timeout(PATIENCE)
+        page.on("request", lambda request: self.hosts.add(urlsplit(request.url).hostname))
+        page.on("websocket", lambda socket: socket.on("framereceived", self._count))
+
+    def _count(self, frame):
+        self.received += len(frame)
+
+    def cell(self, text):
+        return self.page.locator(".jp-CodeCell", has=self.page.locator(".cm-content", has_text=text))
+
+    def start(self, cell, source=None):
+        editor = cell.locator(".cm-content")
+        editor.focus()
+        if source is not None:
+            self.page.keyboard.press("Control+a")
+            self.page.keyboard.insert_text(source)
+        self.page.keyboard.press("Control+Enter")
+
+    def run(self, cell, source=None):
+        prompt = cell.locator(".jp-InputPrompt")
+        before = prompt.text_content()
+        self.start(cell, source)
+        expect(prompt).not_to_have_text(before, timeout=PATIENCE)
+        expect(prompt).not_to_contain_text("*", timeout=PATIENCE)
+        errors = cell.locator("[data-mime-type='application/vnd.jupyter.stderr']", has_text="Traceback")
+        assert not errors.all_text_contents()
+
+    @property
+    def code_cells(self):
+        return self.page.locator(".jp-CodeCell").all()
+
+    def lab(self, index=0):
+        return Lab(self.page.locator(".workbench-panel", has=self.page.locator(".workbench-verdict")).nth(index))
+
+
+class Lab:
+    def __init__(self, root):
+        self.root, self.verdict = root, root.locator(".workbench-verdict")
+
+    def says(self, words):
+        expect(self.verdict).to_contain_text(words, timeout=PATIENCE)
+
+    def shows(self, words):
+        expect(self.root.get_by_text(words).filter(visible=True).first).to_be_visible(timeout=PATIENCE)
+
+    def rests(self):
+        expect(self.root.get_by_role("button", name="Run again")).to_be_visible(timeout=PATIENCE)
+
+    def choose(self, label, option):
+        self.root.get_by_label(label, exact=True).select_option(label=option)
+
+    def press(self, label):
+        self.root.get_by_role("button", name=label).click()
+
+    def open(self, tab):
+        self.root.get_by_role("tab", name=tab).click()
+
+    @property
+    def plot(self):
+        return self.root.locator(".js-plotly-plot").filter(visible=True).first
+
+    def plotted(self):
+        return self.plot.evaluate("plot => plot.data[0].z.bdata")
+
+
+def write_notebook(path, *sources):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
+
+
+@contextlib.contextmanager
+def opened(path: Path, theme="JupyterLab Light", **environment):
+    home, token = path.parent / ".jupyter", secrets.token_hex()
+    for name, values in (_SETTINGS | {"apputils-extension/themes": {"theme": theme}}).items():
+        file = home / "settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(values))
+    environment = os.environ | environment
+    environment |= {
+        "JUPYTERLAB_SETTINGS_DIR": str(home / "settings"),
+        "JUPYTERLAB_WORKSPACES_DIR": str(home / secrets.token_hex(4)),
+        "JUPYTER_RUNTIME_DIR": str(home / token),
+        "JUPYTER_TOKEN": token,
+    }
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
+    options += ["--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
+    options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    command = [sys.executable, "-m", "jupyterlab", *options]
+    server = psutil.Popen(command, cwd=path.parent, env=environment, stderr=subprocess.DEVNULL)
+    try:
+        while not (ports := [c.laddr.port for c in server.net_connections() if c.status == "LISTEN"]):
+            assert server.poll() is None
+            time.sleep(0.1)
+        with sync_playwright() as playwright:
+            installed = shutil.which("chromium") or shutil.which("google-chrome")
+            browser = playwright.chromium.launch(executable_path=installed)
+            notebook = Notebook(browser.new_page(viewport={"width": 1280, "height": 1100}), server)
+            notebook.page.goto(f"http://127.0.0.1:{ports[0]}/lab/tree/{path.name}?token={token}")
+            notebook.page.get_by_text("| Idle").wait_for()
+            notebook.page.keyboard.press("Control+b")  # Folds the file browser away.
+            yield notebook
+    finally:
+        for process in (*server.children(recursive=True), server):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        server.wait()

@@ -1,0 +1,143 @@
+"""Reduces one case's errors to what a view can show, in the worker."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench.candidates.snapshot import Snapshot
+from workbench.checking.comparing import index_of
+from workbench.checking.diff import ULP_EDGES, Diff, DiffRequest, Element
+from workbench.checking.rule import Standard, as_rows
+from workbench.checking.subject import prepare
+from workbench.checking.trial import Attempt, Trial
+from workbench.devices.device import Device
+from workbench.errors import UsageError
+from workbench.workers.channel import Channel
+
+_MOST_ROWS, _MOST_COLUMNS, _WORST = 48, 192, 8
+_CHUNK = 2**20
+
+
+@dataclass
+class _Errors:
+    summary: Diff
+    sizes: Tensor
+    values: Tensor
+    expected: Tensor
+
+
+# Zooming asks again for the same case, with another window.
+_latest: dict[Any, _Errors] = {}
+
+
+def run(request: DiffRequest, device: Device, channel: Channel) -> Diff:
+    layer = request.layer
+    parts = (layer.reference, layer.example, request.candidate, request.against)
+    key = (
+        layer.name,
+        request.case,
+        request.backward,
+        request.output,
+        *(p and p.digest for p in parts),
+    )
+    if key not in _latest or request.window is None:
+        _latest.clear()
+        found = _compare(request, device, channel)
+        if isinstance(found, Diff):
+            return found
+        _latest[key] = found
+    return _tile(_latest[key], request)
+
+
+def _compare(request: DiffRequest, device: Device, channel: Channel) -> _Errors | Diff:
+    def attempt(snapshot: Snapshot) -> Attempt:
+        device.start_job()
+        trial = Trial(prepare(request.layer, snapshot, device, channel), channel, request.backward)
+        return trial.attempt(trial.problem.complete(request.case, device.has_values))
+
+    attempts = [attempt(each) for each in (request.candidate, request.against) if each]
+    ours, case = attempts[0], attempts[0].result.case
+    for each in attempts:
+        if not each.outputs:
+            return Diff(case, each.result.detail or "meta has no values")
+    assert ours.expected
+    name = request.output or ours.result.output or next(iter(ours.outputs))
+    if name not in ours.outputs:
+        raise UsageError(f"there is no {name!r}; the outputs are {', '.join(ours.outputs)}")
+    standard, output = ours.expected.standards[name], ours.outputs[name]
+    if output.numel() == 0:
+        return Diff(case, f"{name} has no elements")
+    summary = Diff(case, outputs=list(ours.outputs), output=name, shape=(*as_rows(output).shape,))  # type: ignore[arg-type]
+    summary.allowed = 0.5 if standard.scale is None else max(standard.limit, standard.wider_limit)
+    summary.reference_ulps = _ulps(as_rows(standard.reference), standard)
+    if request.against:
+        summary.against, theirs = request.against.name, attempts[1].outputs[name]
+        standard = _held_to(theirs, standard)
+    sizes = standard.errors_near_overflow(output).float().abs_()
+    summary.ulps = _ulps(as_rows(output), standard)
+    summary.worst = _worst(sizes, output, standard, ours.expected.standards[name].reference)
+    return _Errors(summary, sizes, as_rows(output), standard.truth)
+
+
+def _held_to(other: Tensor, standard: Standard) -> Standard:
+    """Another candidate's output in place of the truth, in the same units."""
+    rows = as_rows(other)
+    if standard.scale is None:
+        return Standard(other, rows)
+    finite = rows.double().isfinite()
+    scale = standard.scale.nan_to_num(1, 1, 1)
+    return replace(standard, truth=rows.double(), judged=finite, special=~finite, scale=scale)
+
+
+def _ulps(rows: Tensor, standard: Standard) -> list[int]:
+    counts, edges = torch.zeros(len(ULP_EDGES) + 1, dtype=torch.int64), torch.tensor(ULP_EDGES)
+    for values, truth in zip(rows.flatten().split(_CHUNK), standard.truth.flatten().split(_CHUNK)):
+        errors = (values.double() - truth).abs()
+        if rows.is_floating_point():
+            limits = torch.finfo(rows.dtype)
+            errors /= (
+                truth.abs().clamp(min=limits.smallest_normal).log2().floor().exp2() * limits.eps
+            )
+        errors = errors[truth.isfinite()].nan_to_num(math.inf)
+        counts += torch.bucketize(errors.float(), edges).bincount(minlength=len(counts))
+    return counts.tolist()
+
+
+def _worst(sizes: Tensor, output: Tensor, standard: Standard, reference: Tensor) -> list[Element]:
+    chunks = [chunk.topk(min(_WORST, len(chunk))) for chunk in sizes.flatten().split(_CHUNK)]
+    places = torch.cat([chunk.indices + at * _CHUNK for at, chunk in enumerate(chunks)])
+    order = torch.cat([chunk.values for chunk in chunks]).argsort(descending=True, stable=True)
+    found = []
+    for flat in places[order[:_WORST]].tolist():
+        place = divmod(flat, sizes.shape[1])
+        numbers = (
+            t[place].item() for t in (as_rows(output), standard.truth, as_rows(reference), sizes)
+        )
+        found.append(Element(index_of(flat, output.shape), *place, *numbers))
+    return [element for element in found if element.error != 0]
+
+
+def _tile(errors: _Errors, request: DiffRequest) -> Diff:
+    height, width = errors.summary.shape
+    top, bottom, left, right = request.window or (0, height, 0, width)
+    top, left = min(max(top, 0), height - 1), min(max(left, 0), width - 1)
+    bottom, right = min(max(bottom, top + 1), height), min(max(right, left + 1), width)
+    inside = (slice(top, bottom), slice(left, right))
+    block = (math.ceil((bottom - top) / _MOST_ROWS), math.ceil((right - left) / _MOST_COLUMNS))
+
+    def pooled(grid: Tensor) -> Any:
+        return F.max_pool2d(grid[None].float(), block, ceil_mode=True)[0].numpy()
+
+    sizes = errors.sizes[inside]
+    tile = replace(errors.summary, window=(top, bottom, left, right), block=block)
+    tile.errors = pooled(sizes.nan_to_num(0, 0))
+    tile.specials = pooled(sizes.isinf() + 2 * sizes.isnan().to(torch.uint8)).astype("u1")
+    if block == (1, 1):
+        tile.values, tile.expected = (
+            t[inside].float().numpy() for t in (errors.values, errors.expected)
+        )
+    return tile

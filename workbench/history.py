@@ -1,0 +1,139 @@
+"""Every run of a widget, with its source, in one SQLite file that notebooks may share."""
+
+import contextlib
+import dataclasses
+import difflib
+import json
+import os
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from workbench.candidates.snapshot import Chunk, Snapshot
+from workbench.checking.report import CheckReport
+from workbench.errors import UsageError
+from workbench.timing.report import BenchReport
+from workbench.views import bench_summary, check_summary
+
+FORMAT = 1
+_MOST_PICKLED_BYTES = 64 * 2**20
+_SCHEMA = (
+    "CREATE TABLE sources (digest TEXT PRIMARY KEY, snapshot TEXT NOT NULL, pickled BLOB)",
+    """CREATE TABLE runs (
+        id INTEGER PRIMARY KEY, time TEXT NOT NULL, kind TEXT NOT NULL, op TEXT NOT NULL,
+        candidate TEXT NOT NULL, digest TEXT NOT NULL REFERENCES sources, target TEXT NOT NULL,
+        status TEXT NOT NULL, summary TEXT NOT NULL, versions TEXT NOT NULL, report TEXT NOT NULL
+    )""",
+    "CREATE INDEX runs_by_op ON runs (op, id)",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    id: int
+    time: str
+    kind: str  # "check" or "bench".
+    op: str
+    candidate: str
+    digest: str
+    target: str
+    status: str
+    summary: str
+    versions: str
+    report: str  # As text.
+
+
+class History:
+    """At `path`, else at $WORKBENCH_HISTORY, else at .workbench/history.sqlite."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        default = os.environ.get("WORKBENCH_HISTORY") or ".workbench/history.sqlite"
+        self.path = Path(path or default).expanduser().absolute()
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.closing(sqlite3.connect(self.path, timeout=30)) as database, database:
+                database.execute("BEGIN IMMEDIATE")
+                [(stored,)] = database.execute("PRAGMA user_version")
+                if stored > FORMAT:
+                    raise UsageError(f"{self.path} needs a newer kernel-workbench; upgrade it")
+                for statement in () if stored else _SCHEMA:
+                    database.execute(statement)
+                yield database
+        except (sqlite3.Error, OSError) as error:
+            raise UsageError(
+                f"cannot use the history {self.path}: {error}; WORKBENCH_HISTORY names another"
+            ) from None
+
+    def add(self, snapshot: Snapshot, report: CheckReport | BenchReport) -> int:
+        if isinstance(report, CheckReport):
+            kind, summary, versions = "check", check_summary.headline(report), report.versions
+        else:
+            kind, summary, versions = "bench", bench_summary.headline(report), report.check.versions
+        fields = dataclasses.asdict(snapshot)
+        pickled = fields.pop("pickled")
+        pickled = pickled if pickled and len(pickled) <= _MOST_PICKLED_BYTES else None
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        run = (now, kind, report.op, snapshot.name, snapshot.digest, report.target, report.status)
+        with self._transaction() as database:
+            source = (snapshot.digest, json.dumps(fields), pickled)
+            database.execute("INSERT OR IGNORE INTO sources VALUES (?, ?, ?)", source)
+            row = (*run, summary, json.dumps(versions), str(report))
+            return (
+                database.execute(f"INSERT INTO runs VALUES (NULL{', ?' * 10})", row).lastrowid or 0
+            )
+
+    def _runs(self, condition: str, *values: Any, limit: int = 1) -> list[Run]:
+        with self._transaction() as database:
+            query = f"SELECT * FROM runs WHERE {condition} ORDER BY id DESC LIMIT ?"
+            return [Run(*row) for row in database.execute(query, (*values, limit))]
+
+    def runs(self, op: str | None = None, limit: int = -1) -> list[Run]:
+        """The newest first."""
+        return self._runs("op = coalesce(?, op)", op, limit=limit)
+
+    def run(self, number: int) -> Run:
+        if not (found := self._runs("id = ?", number)):
+            raise UsageError(f"{self.path} has no run {number}")
+        return found[0]
+
+    def snapshot(self, number: int) -> Snapshot:
+        """That run's candidate, to check, time or promote again."""
+        digest = self.run(number).digest
+        with self._transaction() as database:
+            query = "SELECT snapshot, pickled FROM sources WHERE digest = ?"
+            [(text, pickled)] = database.execute(query, (digest,))
+        fields = json.loads(text)
+        if not (fields["chunks"] or fields["implementation"] or pickled):
+            raise UsageError(f"the candidate of run {number} was too large to keep")
+        fields["chunks"] = tuple(Chunk(**chunk) for chunk in fields["chunks"])
+        fields["parameters"] = tuple(map(tuple, fields["parameters"]))
+        return Snapshot(
+            **fields | {"search_path": tuple(fields["search_path"]), "pickled": pickled}
+        )
+
+    def before(self, number: int) -> Run | None:
+        """The last run of this kind, candidate and target with another source."""
+        run = self.run(number)
+        same = "id < ? AND digest != ? AND (kind, op, candidate, target) = (?, ?, ?, ?)"
+        found = self._runs(same, run.id, run.digest, run.kind, run.op, run.candidate, run.target)
+        return found[0] if found else None
+
+    def changes(self, old: int, new: int) -> str:
+        """The edit between two runs, as a unified diff. Their helper files count."""
+        texts = [_text(self.snapshot(number)).splitlines() for number in (old, new)]
+        return "\n".join(difflib.unified_diff(*texts, f"run {old}", f"run {new}", lineterm=""))  # type: ignore[call-overload]
+
+
+def _text(snapshot: Snapshot) -> str:
+    own = {chunk.filename for chunk in snapshot.chunks}
+    helpers = (
+        f"# {path}\n{text}" for path, text in sorted(snapshot.files.items()) if path not in own
+    )
+    return "\n".join([snapshot.source or "", *helpers])

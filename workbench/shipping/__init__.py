@@ -1,0 +1,1 @@
+"""Promotion: from a checked candidate to a kernel that production runs."""

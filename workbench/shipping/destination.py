@@ -1,0 +1,87 @@
+"""The package that kernels are promoted into, and safe writes to it."""
+
+import os
+import shutil
+import subprocess
+import uuid
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+
+from workbench.errors import UsageError
+
+FORMAT = 1  # Of manifests and tuning tables. `layerops.dispatch.shipped` reads them.
+_OURS = "layerops.promoted"
+_HOW = (
+    "publish a package of yours in its pyproject.toml, under "
+    '[project.entry-points."layerops.kernels"], and install it with `pip install -e`'
+)
+
+
+@dataclass(frozen=True)
+class Destination:
+    package: str
+    folder: Path
+
+    @property
+    def root(self) -> Path:
+        """The folder that is on the import path."""
+        return self.folder.parents[self.package.count(".")]
+
+    @property
+    def tests(self) -> Path:
+        project = next((p for p in self.folder.parents if (p / "pyproject.toml").exists()), None)
+        return project / "tests" / "promoted" if project else self.folder
+
+
+def _folder(package: str) -> Path | None:
+    """Found without importing it, which would load torch."""
+    top, *rest = package.split(".")
+    spec = find_spec(top)
+    folders = (Path(each, *rest) for each in (spec and spec.submodule_search_locations) or ())
+    return next((folder for folder in folders if folder.is_dir()), None)
+
+
+def destination(into: str | None = None) -> Destination:
+    """The package named; else the user's, if they publish one; else ours, in a checkout."""
+    published = sorted({point.module for point in entry_points(group="layerops.kernels")})
+    if into is None and len(published) > 1:
+        raise UsageError(f"say which package to write to: into= one of {', '.join(published)}")
+    package = into or next(iter(published), _OURS)
+    if package not in (*published, _OURS) or not (folder := _folder(package)):
+        raise UsageError(f"production would not find kernels in {package!r}; {_HOW}")
+    if {"site-packages", "dist-packages"} & set(folder.parts):
+        raise UsageError(f"{package} is an installed copy, which the next install erases; {_HOW}")
+    return Destination(package, folder)
+
+
+def is_committed(path: Path) -> bool:
+    """Git holds this file exactly as it is, so replacing it loses nothing."""
+
+    def git(*words: str) -> bool:
+        command = ["git", "--literal-pathspecs", *words, "--", path.name]
+        return subprocess.run(command, cwd=path.parent, capture_output=True).returncode == 0
+
+    return (
+        bool(shutil.which("git"))
+        and git("ls-files", "--error-unmatch")
+        and git("diff", "--quiet", "HEAD")
+    )
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A kill leaves the old file or the new one, and never a part."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

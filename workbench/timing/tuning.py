@@ -1,0 +1,155 @@
+"""`tune`: finds a kernel's best settings on a target, and saves them for production."""
+
+import json
+import math
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from workbench.candidates.freezing import Candidate, freeze
+from workbench.cases.recipe import Case, Cases, parse_cases, parse_dtypes, several
+from workbench.checking.api import check
+from workbench.checking.request import Layer
+from workbench.devices.declarations import FakeDevice
+from workbench.errors import UsageError
+from workbench.reports import Report, Status
+from workbench.shipping.destination import FORMAT, destination, write_atomically
+from workbench.timing.request import BenchRequest, SweepRequest
+from workbench.workers import pool, targeting
+from workbench.workers.output import Output
+from workbench.workers.protocol import WorkerLost
+
+Setting = tuple[tuple[str, Any], ...]
+_CHECKING_SHARE = 0.6  # Of the budget. The rest is for timing.
+_MOST_SETTINGS = 10_000
+
+
+@dataclass(frozen=True)
+class Winner:
+    case: Case
+    parameters: dict[str, Any]
+    seconds: float
+    slowest_seconds: float
+    hardware: str
+    dtypes: list[str]
+    sizes: tuple[int, ...]
+
+
+@dataclass(repr=False)
+class TuneReport(Report):
+    op: str
+    candidate: str
+    target: str
+    digest: str
+    planned: int
+    sound: list[dict[str, Any]] = field(default_factory=list)
+    dropped: dict[str, str] = field(default_factory=dict)  # A setting, and how it fails.
+    winners: list[Winner] = field(default_factory=list)
+    reason: str = ""
+    saved_to: str = ""
+
+    @property
+    def status(self) -> Status:
+        return "passed" if self.winners else "could_not_run" if self.sound else "failed"
+
+    def save(self, into: str | None = None) -> Path:
+        """Adds the winners to the table that production reads, in the package `into`."""
+        if not self.winners:
+            raise UsageError(f"there are no winners to save: {self.reason}")
+        path = destination(into).folder / f"{self.op}.{self.candidate}.tuning.json"
+        table = {"format": FORMAT, "op": self.op, "kernel": self.candidate, "digest": self.digest}
+        stored = json.loads(path.read_bytes()) if path.exists() else table | {"winners": []}
+        if stored["format"] > FORMAT:
+            raise UsageError(f"{path} needs a newer kernel-workbench; upgrade it")
+        keys = ("hardware", "dtypes", "sizes")
+        ours = [
+            {k: winner[k] for k in (*keys, "parameters")} for winner in self.to_dict()["winners"]
+        ]
+        earlier = stored["winners"] if stored["digest"] == self.digest else []
+        merged = {str([winner[k] for k in keys]): winner for winner in (*earlier, *ours)}
+        write_atomically(
+            path, (json.dumps(table | {"winners": [*merged.values()]}, indent=1) + "\n").encode()
+        )
+        self.saved_to = str(path)
+        return path
+
+    def __str__(self) -> str:
+        from workbench.views.shipping import tune_text
+
+        return tune_text(self)
+
+    __repr__ = __str__
+
+
+def _shuffled(space: Mapping[str, Sequence[Any]], count: int) -> Iterator[Setting]:
+    """So that a sweep which is cut short has still seen all of the space."""
+    for index in random.Random(0).sample(range(count), min(count, _MOST_SETTINGS)):
+        setting = []
+        for name, values in space.items():
+            index, at = divmod(index, len(values))
+            setting.append((name, values[at]))
+        yield tuple(setting)
+
+
+def tune(
+    op: Candidate | Layer,
+    candidate: Candidate,
+    space: Mapping[str, Any],
+    *,
+    budget: float = 120,
+    target: str | FakeDevice | None = None,
+    example: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dtypes: Any = None,
+    cases: Cases = None,
+    most_elements: int | None = None,
+    timeout: float = pool.DEFAULT_TIMEOUT,
+    on_result: Callable[[TuneReport], None] = lambda report: None,
+    cancel: threading.Event | None = None,
+) -> TuneReport:
+    """Sweep the kernel's keyword arguments, as in space={"block": [512, 1024]}, for `budget` seconds.
+
+    Each setting is checked in full, and those that pass are timed side by side on `cases`.
+    """
+    space = {name: several(values) for name, values in space.items()}
+    values = [value for each in space.values() for value in each]
+    if not (count := math.prod(map(len, space.values()))) or not space:
+        raise UsageError('give each parameter its values, as in {"block": [512, 1024]}')
+    if not all(value is None or isinstance(value, int | float | str) for value in values):
+        raise UsageError("a parameter's values must be numbers, strings, booleans or None")
+    start, where = time.monotonic(), targeting.resolve(target)
+    layer, snapshot = Layer.of(op, example, kwargs), freeze(candidate)
+    report = TuneReport(layer.name, snapshot.name, where.name, snapshot.source_digest, count)
+    for setting in _shuffled(space, count):
+        options: dict[str, Any] = {"dtypes": dtypes, "timeout": timeout, "cancel": cancel}
+        verdict = check(layer, replace(snapshot, parameters=setting), target=target, **options)
+        if verdict.passed:
+            report.sound.append(dict(setting))
+        else:
+            why = verdict.failure.first.detail if verdict.failure else verdict.reason
+            report.dropped[" ".join(f"{n}={v}" for n, v in setting)] = why.splitlines()[0]
+        on_result(report)
+        if time.monotonic() - start > _CHECKING_SHARE * budget:
+            break
+
+    if where.is_fake or not report.sound:
+        report.reason = "a fake target has no timings" if report.sound else "no setting passed"
+        return report
+    request = SweepRequest(
+        BenchRequest(
+            layer, snapshot, parse_cases(cases), parse_dtypes(dtypes), None, most_elements
+        ),
+        tuple(tuple(setting.items()) for setting in report.sound),
+        start + budget - time.monotonic(),
+    )
+    function, silent = "workbench.timing.sweep:run", Output(echo=False)
+    try:
+        pool.run(pool.Job(function, where, request, timeout, report.winners.append, cancel, silent))
+    except WorkerLost as lost:
+        report.winners.clear()
+        report.reason = f"the worker {lost}, while {lost.activity.description}"
+    return report

@@ -1,0 +1,230 @@
+"""Plotly figures, as plain JSON. They have no background, so they suit any theme."""
+
+import base64
+import math
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from workbench.checking.diff import ULP_EDGES, Diff
+from workbench.timing.report import BenchReport
+from workbench.views.bench_summary import labels
+
+Figure = dict[str, Any]
+# Okabe and Ito's colours, which colour-blind readers tell apart.
+_SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x")
+_INK, _RULE = "#858585", "rgba(133,133,133,0.25)"
+_DECADES_BELOW, _DECADES_ABOVE = 2, 3
+_LIMIT = _DECADES_BELOW / (_DECADES_BELOW + _DECADES_ABOVE)
+_ERROR_COLOURS = [[0, "#eef5fb"], [_LIMIT, "#6aaed6"], [_LIMIT, "#f5a623"], [1, "#8c2d04"]]
+
+
+def _figure(
+    title: str, traces: list[Any], x: dict[str, Any], y: dict[str, Any], **more: Any
+) -> Figure:
+    axis = {"gridcolor": _RULE, "linecolor": _RULE, "zeroline": False, "automargin": True}
+    layout = {
+        "title": {"text": escape(title, False), "x": 0, "xref": "paper", "font": {"size": 13}},
+        "xaxis": axis | x,
+        "yaxis": axis | y,
+        "height": 280,
+        "margin": {"l": 50, "r": 10, "t": 36, "b": 40},
+        "font": {"color": _INK, "size": 11},
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "plot_bgcolor": "rgba(0,0,0,0)",
+        "modebar": {"bgcolor": "rgba(0,0,0,0)", "color": _INK},
+    }
+    config = {"displayModeBar": False, "responsive": True, "doubleClick": False, "showTips": False}
+    return {"data": traces, "layout": layout | more, "config": config}
+
+
+def _titled(text: str, **more: Any) -> dict[str, Any]:
+    return {"title": {"text": text, "standoff": 6}, **more}
+
+
+def _packed(grid: Any) -> dict[str, str]:
+    """Plotly's binary form, which is small and can hold NaN."""
+    data = base64.b64encode(np.ascontiguousarray(grid, "<f4")).decode()
+    return {"dtype": "f4", "bdata": data, "shape": ", ".join(map(str, grid.shape))}
+
+
+def heatmap(diff: Diff) -> Figure:
+    assert diff.errors is not None and diff.specials is not None
+    (top, bottom, left, right), (tall, wide) = diff.window, diff.block
+    place = {"type": "heatmap", "x0": left + (wide - 1) / 2, "dx": wide}
+    place |= {"y0": top + (tall - 1) / 2, "dy": tall}
+    extras, hover = [diff.errors], "row %{y:d}, column %{x:d}<br>%{customdata[0]:.3g} units"
+    if diff.values is not None and diff.expected is not None:
+        extras += [diff.values, diff.expected]
+        hover += "<br>%{customdata[1]:.7g}, against %{customdata[2]:.7g}"
+    decades = range(-_DECADES_BELOW, _DECADES_ABOVE + 1)
+    errors = place | {
+        "z": _packed(np.log10(np.maximum(diff.errors / diff.allowed, 10.0**-_DECADES_BELOW))),
+        "customdata": _packed(np.stack(extras, -1)),
+        "hovertemplate": f"{hover}<extra></extra>",
+        "zmin": decades[0],
+        "zmax": decades[-1],
+        "colorscale": _ERROR_COLOURS,
+        "colorbar": {
+            "tickvals": list(decades),
+            "ticktext": [f"{10**d:g}× limit" if d else "the limit" for d in decades],
+            "thickness": 12,
+            "outlinewidth": 0,
+        },
+    }
+    traces = [errors]
+    for code, name, colour, symbol in (
+        (1, "infinity", "#000000", "square"),
+        (2, "NaN", "#e0007a", "x"),
+    ):
+        rows, columns = np.nonzero(diff.specials == code)
+        marker = {
+            "color": colour,
+            "symbol": symbol,
+            "size": 7,
+            "line": {"color": "white", "width": 0.5},
+        }
+        if not len(rows):
+            continue
+        if len(rows) > 300:  # Too many for a mark each.
+            solid = {
+                "colorscale": [[0, colour], [1, colour]],
+                "showscale": False,
+                "hoverinfo": "skip",
+            }
+            traces.append(
+                place | solid | {"z": _packed(np.where(diff.specials == code, 1, np.nan))}
+            )
+            rows, columns = rows[:1], columns[:1]
+        x, y = (place["x0"] + columns * wide).tolist(), (place["y0"] + rows * tall).tolist()  # type: ignore[operator]
+        traces.append(
+            {"type": "scatter", "mode": "markers", "x": x, "y": y, "name": name, "marker": marker}
+        )
+    if (worst := next(iter(diff.worst), None)) and worst.error > diff.allowed:
+        ring = {"symbol": "circle-open", "size": 16, "color": "#000000", "line": {"width": 2}}
+        traces.append(
+            {
+                "type": "scatter",
+                "x": [worst.column],
+                "y": [worst.row],
+                "name": "worst",
+                "marker": ring,
+                "mode": "markers",
+                "hoverinfo": "skip",
+            }
+        )
+    blocks = f"; a cell is the worst of {tall} × {wide}" if tall * wide > 1 else ""
+    whole = {"showgrid": False, "tickformat": "d"}
+    return _figure(
+        f"Error of {diff.output}, against {diff.against}{blocks}",
+        traces,
+        _titled(
+            "column",
+            range=[left - 0.5, right - 0.5],
+            **whole,
+            **({"dtick": 1} if right - left < 12 else {}),
+        ),
+        _titled(
+            "row",
+            range=[bottom - 0.5, top - 0.5],
+            **whole,
+            **({"dtick": 1} if bottom - top < 8 else {}),
+        ),
+        showlegend=True,
+        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
+    )
+
+
+def histogram(diff: Diff) -> Figure:
+    bins = [*(f"≤{edge:g}" for edge in ULP_EDGES), "more"]
+    series = (
+        ("candidate", diff.ulps, _SERIES[1]),
+        ("the reference's own", diff.reference_ulps, _SERIES[0]),
+    )
+    return _figure(
+        "Error in ulps",
+        [
+            {"type": "bar", "x": bins, "y": y, "name": n, "marker": {"color": c}}
+            for n, y, c in series
+        ],
+        _titled("ulps", type="category"),
+        _titled("elements", type="log", dtick=1),
+        height=230,
+        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
+    )
+
+
+def speedups(report: BenchReport) -> Figure:
+    cells = [cell for cell in report.cells if cell.candidate]
+    names = [escape(label).replace(" ", "<br>") for label in labels([cell.case for cell in cells])]
+    points: dict[str, list[tuple[str, float, float, float]]] = {}
+    for name, cell in zip(names, cells):
+        assert cell.candidate
+        for peer in cell.peers:
+            ratio, (low, high) = (
+                peer.median / cell.candidate.median,
+                cell.candidate.speedup_range(peer),
+            )
+            points.setdefault(peer.name, []).append(
+                (name, ratio, max(ratio - low, 0), max(high - ratio, 0))
+            )
+    traces = []
+    for (peer, found), colour, symbol in zip(points.items(), _SERIES, _SYMBOLS):
+        x, y, below, above = map(list, zip(*found))
+        spread = {"type": "data", "array": above, "arrayminus": below, "thickness": 1}
+        marker = {"color": colour, "symbol": symbol, "size": 8}
+        traces.append(
+            {
+                "type": "scatter",
+                "mode": "markers",
+                "x": x,
+                "y": y,
+                "name": peer,
+                "error_y": spread,
+                "marker": marker,
+            }
+        )
+    even = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
+    return _figure(
+        "Speed-up over each peer" + ("" if report.check.passed else ", of a kernel that FAILS"),
+        traces,
+        {"type": "category"},
+        _titled("times as fast", type="log", ticksuffix="×", dtick="D2", minorloglabels="complete"),
+        shapes=[even | {"line": {"color": _INK, "dash": "dash", "width": 1}}],
+        scattermode="group",
+        showlegend=True,
+    )
+
+
+def roofline(report: BenchReport) -> Figure:
+    """By size, since a layer's ratio of arithmetic to bytes hardly moves and its caches do."""
+    cells = sorted((cell for cell in report.cells if cell.bound), key=lambda cell: cell.bytes)
+    common = {"type": "scatter", "x": [cell.bytes for cell in cells]}
+    common["text"] = [escape(str(cell.case)) for cell in cells]
+    name = "published limit" if report.is_fake else "measured limit"
+    limit = [cell.bytes / (cell.bound or math.inf) / 1e9 for cell in cells]
+    traces = [common | {"y": limit, "name": name, "mode": "lines+markers", "line": {"color": _INK}}]
+    if not report.is_fake:
+        achieved = [cell.candidate and cell.bytes / cell.candidate.median / 1e9 for cell in cells]
+        marker = {"color": _SERIES[0], "size": 9}
+        traces.append(
+            common | {"y": achieved, "name": "candidate", "mode": "markers", "marker": marker}
+        )
+    return _figure(
+        "Roofline: the lower of this device's bandwidth and compute",
+        traces,
+        _titled("bytes moved by a call", type="log", exponentformat="SI", dtick=1),
+        _titled("GB/s", rangemode="tozero"),
+        height=230,
+        showlegend=True,
+    )
+
+
+def of_bench(report: BenchReport) -> list[Figure]:
+    return [speedups(report), roofline(report)] if any(c.candidate for c in report.cells) else []
+
+
+def of_diff(diff: Diff) -> list[Figure]:
+    return [] if diff.problem else [heatmap(diff), histogram(diff)]

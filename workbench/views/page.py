@@ -1,0 +1,52 @@
+"""Reports as one HTML file that needs no network."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import plotly.io
+
+from workbench.checking.diff import Diff
+from workbench.checking.report import CheckReport
+from workbench.errors import UsageError
+from workbench.shipping.destination import write_atomically
+from workbench.timing.report import BenchReport
+from workbench.views import figures, html
+
+Shown = CheckReport | BenchReport | Diff
+
+
+def _parts(report: Shown) -> Iterator[str | figures.Figure]:
+    if isinstance(report, CheckReport):
+        yield html.check_html(report)
+        yield html.remarks([", ".join(f"{name} {each}" for name, each in report.versions.items())])
+    elif isinstance(report, BenchReport):
+        yield html.bench_html(report)
+        yield from figures.of_bench(report)
+    else:
+        yield html.diff_html(report)
+        yield from figures.of_diff(report)
+
+
+def save_html(
+    path: str | os.PathLike[str], *reports: Shown | None, source: str | None = None
+) -> Path:
+    """Save checks, benchmarks and diffs as one page, with the kernel's `source` if given."""
+    body, has_plotly = [], False
+    for part in (part for report in reports if report is not None for part in _parts(report)):
+        if isinstance(part, dict):
+            plot = {"data": part["data"], "layout": part["layout"]}
+            options = {"full_html": False, "validate": False, "include_plotlyjs": not has_plotly}
+            part, has_plotly = plotly.io.to_html(plot, part["config"], **options), True
+        body.append(f"<div>{part}</div>")
+    body += [html.code(source)] if source else []
+    page = (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>Kernel report</title>'
+        '<body style="font-family:sans-serif;max-width:1100px;margin:2em auto;display:grid;gap:1em">'
+        f"{''.join(body)}</body></html>"
+    )
+    try:
+        write_atomically(Path(path), page.encode())
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    return Path(path)

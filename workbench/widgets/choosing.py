@@ -1,0 +1,53 @@
+"""The panels that choose what to run, and say how it went."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ipywidgets import HTML, Checkbox, Dropdown, Text
+
+from workbench.cases.recipe import DTYPES, VALUES
+from workbench.devices.targets import fake_names
+from workbench.views import html
+from workbench.widgets.parts import Panel, labelled, row
+from workbench.widgets.session import ALL, AUTO
+
+_VALUE_LABELS = {"real": "real: SmolLM2's activations"}
+
+
+class Picker(Panel):
+    """The candidate, the target and the inputs."""
+
+    def build(self) -> Sequence[Any]:
+        targets = [AUTO, "cpu", "cuda", "rocm", *fake_names(), "meta"]
+        values = [ALL, *((_VALUE_LABELS.get(name, name), name) for name in VALUES)]
+        shape = labelled(
+            Text, "Shape", 210, placeholder="as rows=4 width=1000", continuous_update=False
+        )
+        return [
+            row(
+                self.bound(
+                    labelled(Dropdown, "Candidate", 230), "candidate", lambda: self.session.names
+                ),
+                self.bound(labelled(Dropdown, "Target", 160), "target", lambda: targets),
+                self.bound(labelled(Dropdown, "Dtype", 130), "dtype", lambda: [ALL, *DTYPES]),
+                self.bound(labelled(Dropdown, "Input", 130), "values", lambda: values),
+                self.bound(shape, "shape"),
+                self.bound(labelled(Checkbox, "Gradients", 90, indent=False), "backward"),
+            )
+        ]
+
+
+class VerdictPanel(Panel):
+    """The whole report of the check."""
+
+    def build(self) -> Sequence[Any]:
+        body = HTML()
+
+        def draw() -> None:
+            report = self.session.report
+            body.value = (
+                "" if report is None else html.panel(html.check_details(report, with_ir=False))
+            )
+
+        self.on("report", draw)
+        return [body]

@@ -1,0 +1,170 @@
+"""What the panels are built from."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import ipywidgets
+import traitlets
+
+from workbench.checking.report import CheckReport
+from workbench.errors import UsageError
+from workbench.tracebacks import describe
+from workbench.views import check_summary, html
+from workbench.views.figures import Figure
+from workbench.widgets.session import Session
+
+_HERE = Path(__file__).parent
+
+
+class Grid(anywidget.AnyWidget):
+    _esm = (_HERE / "grid.js").read_text(encoding="utf-8")
+    _css = (_HERE / "grid.css").read_text(encoding="utf-8")
+    cases: Any = traitlets.List().tag(sync=True)
+    selected = traitlets.Int(-1).tag(sync=True)
+
+
+class ZoomRelay(anywidget.AnyWidget):
+    _esm = (_HERE / "zoom.js").read_text(encoding="utf-8")
+
+
+class Plot(ipywidgets.Output):
+    """Drawn by the page's own copy of plotly.js. A FigureWidget would send 5 MB of it each time."""
+
+    def show(self, figure: Figure | None) -> None:
+        data = {"application/vnd.plotly.v1+json": figure}
+        self.outputs = ({"output_type": "display_data", "data": data, "metadata": {}},) * bool(
+            figure
+        )
+
+
+def row(*children: Any, **layout: Any) -> Any:
+    return ipywidgets.HBox(
+        children, layout={"flex_flow": "row wrap", "align_items": "center"} | layout
+    )
+
+
+def labelled(kind: Any, label: str, width: int, **options: Any) -> Any:
+    style, layout = (
+        {"description_width": "initial"},
+        {"width": f"{width}px", "margin": "2px 12px 2px 2px"},
+    )
+    return kind(description=label, style=style, layout=layout, **options)
+
+
+class Panel(ipywidgets.VBox):
+    """Takes a session to share, or the arguments of a new one. Alone, it shows its own status."""
+
+    def __init__(self, op: Any, candidate: Any = None, **options: Any) -> None:
+        super().__init__()
+        self.add_class("workbench-panel")
+        is_shared = isinstance(op, Session)
+        self.session: Session = op if is_shared else Session(op, candidate, **options)
+        with self.session.runner.lock:
+            self.children = [*([] if is_shared else [self._status()]), *self.build()]
+        self._owns_session = not is_shared
+        if not is_shared:
+            self.session.start()
+
+    def build(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def wait(self, timeout: float | None = None) -> CheckReport | None:
+        return self.session.wait(timeout)
+
+    def close(self) -> None:
+        """Stops its session too, if that is its own."""
+        if getattr(self, "_owns_session", False):
+            self.session.close()
+        super().close()
+
+    def guarded(self, callback: Callable[[], object]) -> Callable[..., None]:
+        """In a browser, a callback's error would reach only the log. This shows it, and raises it."""
+
+        def run(*_: object) -> None:
+            try:
+                callback()
+            except Exception as error:
+                self.session.fail(error)
+                raise
+
+        return run
+
+    def on(self, names: str, draw: Callable[[], object]) -> None:
+        self.session.observe(self.guarded(draw), names.split())
+        draw()
+
+    def button(self, label: str, action: Callable[[], object]) -> Any:
+        button = ipywidgets.Button(description=label, layout={"width": "auto"})
+        button.on_click(self.guarded(action))
+        return button
+
+    def bound(
+        self, control: Any, name: str, choices: Callable[[], Sequence[Any]] | None = None
+    ) -> Any:
+        """A control that shows and sets one of the session's choices."""
+        is_drawing = False
+
+        def draw() -> None:
+            nonlocal is_drawing
+            is_drawing, value = True, getattr(self.session, name)
+            try:
+                if choices:
+                    pairs = [c if isinstance(c, tuple) else (c, c) for c in choices()]
+                    control.options = pairs + [(value, value)] * all(v != value for _, v in pairs)
+                control.value = value
+            finally:
+                is_drawing = False
+
+        def choose() -> None:
+            if not is_drawing:
+                setattr(self.session, name, control.value)
+
+        self.on(f"{name} names", draw)
+        control.observe(self.guarded(choose), "value")
+        return control
+
+    def _status(self) -> Any:
+        session = self.session
+        verdict, error, doing = (ipywidgets.HTML() for _ in range(3))
+        verdict.add_class("workbench-verdict")
+        bar = ipywidgets.IntProgress(layout={"width": "110px", "height": "14px"})
+        cancel, again = (
+            self.button("Cancel", session.cancel),
+            self.button("Run again", session.refresh),
+        )
+
+        def draw_verdict() -> None:
+            if (report := session.report) is not None:
+                is_partial = session.cases is not None or session.options["dtypes"]
+                narrowed = "; only the inputs chosen above" * bool(is_partial and report.passed)
+                words = html.banner(report.status, check_summary.headline(report) + narrowed)
+            else:
+                label = "CHECKING" if session.activity else "NO VERDICT"
+                words = html.banner("could_not_run", session.candidate, label)
+            verdict.value = html.panel(words)
+
+        def draw_progress() -> None:
+            bar.max, bar.value = max(session.progress[1], 1), session.progress[0]
+            doing.value = html.panel(html.remarks([session.activity]))
+            for part in (bar, cancel):
+                part.layout.display = None if session.activity else "none"
+            again.layout.display = "none" if session.activity else None
+
+        def draw_error() -> None:
+            found = session.error
+            words = found and (str(found) if isinstance(found, UsageError) else describe(found))
+            error.value = (
+                html.panel(html.banner("failed", "", "ERROR"), html.code(words)) if words else ""
+            )
+            error.layout.display = None if words else "none"
+
+        self.on("report activity candidate", draw_verdict)
+        self.on("activity progress", draw_progress)
+        self.on("error", draw_error)
+        verdict.layout.flex = "1 1 300px"
+        return ipywidgets.VBox([row(verdict, doing, bar, cancel, again, min_height="36px"), error])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.session.layer.name!r})"

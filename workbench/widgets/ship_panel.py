@@ -1,0 +1,71 @@
+"""Promotes the candidate to production, and saves a report to share."""
+
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ipywidgets import HTML
+
+from workbench.errors import UsageError
+from workbench.shipping.promotion import Promotion, plan_promotion
+from workbench.views import html
+from workbench.widgets.parts import Panel, row
+
+
+class ShipPanel(Panel):
+    promotion: Promotion | None = None
+
+    def build(self) -> Sequence[Any]:
+        self.body, self.saved = HTML(), HTML()
+        self.writer = self.button("Write these files", self.write)
+        self.on("report", lambda: self._draw(None))
+        share = self.button("Save the report as HTML", self.save_html)
+        return [
+            row(self.button("Promote…", self.preview), self.writer, share, self.saved),
+            self.body,
+        ]
+
+    def preview(self, into: str | None = None) -> None:
+        """Run the exhaustive check, and show what a promotion would write."""
+        session = self.session
+        given, target = (session.layer, session.snapshot), session.options["target"]
+
+        def work(stop: threading.Event) -> Promotion:
+            def progress(report: Any) -> None:
+                session.show_progress(len(report.results), report.planned)
+
+            return plan_promotion(*given, into=into, target=target, on_result=progress, cancel=stop)
+
+        self._draw(None)
+        session.act("checking exhaustively", work, self._draw)
+
+    def write(self) -> None:
+        if self.promotion is None:
+            raise UsageError("there is nothing to write; preview the promotion first")
+        self.promotion.write()
+        self._draw(self.promotion)
+
+    def save_html(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """The current results as one offline page: at `path`, or under a name not yet taken."""
+        from workbench.views.page import save_html
+
+        session = self.session
+        with session.runner.lock:
+            shown, snapshot = (session.report, session.diff, session.timing), session.snapshot
+        if shown[0] is None:
+            raise UsageError("there is no verdict to save yet")
+        names = (Path(f"{session.layer.name}_report_{n}.html") for n in itertools.count(1))
+        path = path or next(name for name in names if not name.exists())
+        saved = save_html(path, *shown, source=snapshot and snapshot.source)
+        self.saved.value = html.panel(html.remarks([f"Saved {saved}"]))
+        return saved
+
+    def _draw(self, promotion: Promotion | None) -> None:
+        self.promotion, self.saved.value = promotion, ""
+        is_ready = promotion is not None and promotion.is_ready
+        self.writer.disabled = not is_ready
+        parts = [] if promotion is None else [str(promotion), promotion.diff * is_ready]
+        self.body.value = html.panel(*map(html.code, parts))

@@ -1,0 +1,78 @@
+"""How fast the candidate is, and its best settings."""
+
+import ast
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ipywidgets import HTML, BoundedIntText, Text
+
+from workbench.errors import UsageError
+from workbench.timing.tuning import TuneReport, tune
+from workbench.views import figures, html
+from workbench.widgets.parts import Panel, Plot, labelled, row
+
+
+class TimePanel(Panel):
+    def build(self) -> Sequence[Any]:
+        self.table, self.details, self.plots = HTML(), HTML(), (Plot(), Plot())
+        self.on("timing", self._draw)
+        self.session.want("timing")
+        return [self.table, *self.plots, self.details]
+
+    def _draw(self) -> None:
+        timing = self.session.timing
+        shown = [] if timing is None else figures.of_bench(timing)
+        for plot, figure in zip(self.plots, [*shown, None, None]):
+            plot.show(figure)
+        self.table.value = "" if timing is None else html.bench_html(timing)
+        self.details.value = (
+            "" if timing is None else html.profile_html(timing) + html.resources_html(timing.check)
+        )
+
+
+def _parse_space(text: str) -> dict[str, Any]:
+    try:
+        call = ast.parse(f"space({text})", mode="eval").body
+        if isinstance(call, ast.Call) and not call.args:
+            return {str(word.arg): ast.literal_eval(word.value) for word in call.keywords}
+    except (SyntaxError, ValueError):
+        pass
+    raise UsageError("write the settings as block=[512, 1024], warps=[4, 8]")
+
+
+class TunePanel(Panel):
+    report: TuneReport | None = None
+
+    def build(self) -> Sequence[Any]:
+        self.space = labelled(
+            Text, "Keyword arguments", 460, placeholder="block=[512, 1024], warps=[4, 8]"
+        )
+        self.budget = labelled(BoundedIntText, "Seconds", 130, value=60, min=1, max=86_400)
+        self.body, self.saver = HTML(), self.button("Save the winners", self.save)
+        self.on("report", lambda: self._draw(None))
+        return [row(self.space, self.budget, self.button("Tune", self.tune), self.saver), self.body]
+
+    def tune(self, space: Mapping[str, Any] | None = None) -> None:
+        session, budget = self.session, self.budget.value
+        given = (session.layer, session.snapshot, space or _parse_space(self.space.value))
+
+        def work(stop: threading.Event) -> TuneReport:
+            def progress(report: TuneReport) -> None:
+                session.show_progress(len(report.sound) + len(report.dropped), report.planned)
+
+            options = session.timed() | session.options
+            return tune(*given, budget=budget, **options, on_result=progress, cancel=stop)
+
+        self._draw(None)
+        session.act("tuning", work, self._draw)
+
+    def save(self, into: str | None = None) -> None:
+        if self.report is None:
+            raise UsageError("there are no winners to save; tune first")
+        self.report.save(into)
+        self._draw(self.report)
+
+    def _draw(self, report: TuneReport | None) -> None:
+        self.report, self.saver.disabled = report, not report
+        self.body.value = "" if report is None else html.panel(html.code(str(report)))
