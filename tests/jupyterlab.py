@@ -15,7 +15,7 @@ import nbformat
 import psutil
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE = 180_000  # In milliseconds.
+PATIENCE = 120_000  # In milliseconds.
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none", "autoClosingBrackets": False},

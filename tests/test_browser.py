@@ -45,7 +45,7 @@ def test_the_tutorial_runs_and_a_control_changes_the_verdict_and_the_plots(tmp_p
         lab.rests()
         lab.shows("Error of output")
         assert lab.plotted() != overflowing
-        lab.choose("Input", "real: SmolLM2's activations")
+        lab.choose("Input", "real")
         lab.says("FAILED")
         notebook.run(cells[7])
         lab.says("PASSED")

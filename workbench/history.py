@@ -119,11 +119,13 @@ class History:
         )
 
     def before(self, number: int) -> Run | None:
-        """The last run of this kind, candidate and target with another source."""
+        """A run of this candidate's previous version on this target: of the same kind, if any."""
         run = self.run(number)
-        same = "id < ? AND digest != ? AND (kind, op, candidate, target) = (?, ?, ?, ?)"
-        found = self._runs(same, run.id, run.digest, run.kind, run.op, run.candidate, run.target)
-        return found[0] if found else None
+        same, key = "id < ? AND (op, candidate, target) = (?, ?, ?)", (number, run.op, run.candidate, run.target)
+        if not (earlier := self._runs(f"{same} AND digest != ?", *key, run.digest)):
+            return None
+        alike = self._runs(f"{same} AND (digest, kind) = (?, ?)", *key, earlier[0].digest, run.kind)
+        return (alike or earlier)[0]
 
     def changes(self, old: int, new: int) -> str:
         """The edit between two runs, as a unified diff. Their helper files count."""

@@ -1,6 +1,5 @@
 """Rebuilds a snapshot, inside the worker."""
 
-import ast
 import difflib
 import importlib
 import inspect
@@ -82,6 +81,6 @@ def _run_chunks(snapshot: Snapshot) -> dict[str, Any]:
         module.__file__ = snapshot.path
     sys.modules[module.__name__] = module
     for chunk in snapshot.chunks:
-        tree = ast.increment_lineno(ast.parse(chunk.text, chunk.filename), chunk.line - 1)
-        exec(compile(tree, chunk.filename, "exec", dont_inherit=True), vars(module))
+        text = "\n" * (chunk.line - 1) + chunk.text
+        exec(compile(text, chunk.filename, "exec", dont_inherit=True), vars(module))
     return vars(module)

@@ -1,9 +1,11 @@
 """Pickles what has no standalone source: lambdas, closures, and modules with their weights."""
 
 import contextlib
+import importlib
 import inspect
 import io
 import linecache
+import marshal
 import sys
 import types
 from typing import Any
@@ -36,6 +38,10 @@ class _Pickler(cloudpickle.Pickler):
         self._undo = undo
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the name of its file.
+            return marshal.loads, (marshal.dumps(value),)
+        if inspect.ismodule(value) and type(value) is not types.ModuleType:  # As `torch.ops` is.
+            return importlib.import_module, (value.__name__,)
         if type(value).__name__ == "JITFunction":  # It holds a lock, and needs its source.
             options = {name: getattr(value, name) for name in _JIT_OPTIONS}
             if is_users_file(value.fn.__code__.co_filename):

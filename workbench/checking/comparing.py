@@ -11,7 +11,7 @@ from workbench.cases.layouts import bits
 from workbench.cases.recipe import Case, dtype_name
 from workbench.checking.calling import Outputs
 from workbench.checking.expectations import Expected
-from workbench.checking.report import CaseResult
+from workbench.checking.report import CaseResult, rounded
 from workbench.checking.rule import Standard, as_rows, largest
 
 # Over enough elements, no second opinion widens a limit this many times.
@@ -87,5 +87,5 @@ def _worst_element(
         return "wrong_values", f"{where} is {got}, not {truth}; {count}"
     said = f"{where} is {got:.7g}, not {truth:.7g}"
     if math.isfinite(error):
-        return "wrong_values", f"{said}: {error:.3g} units off, where {allowed:.3g} pass; {count}"
+        return "wrong_values", f"{said}: {rounded(error)} units off, where {rounded(allowed)} pass; {count}"
     return "not_finite" if math.isfinite(truth) else "lost_nan", f"{said}; {count}"

@@ -12,7 +12,7 @@ from workbench.checking.arithmetic import EmptyIsZero
 from workbench.checking.calling import INCOMING
 from workbench.checking.comparing import wrong_elements
 from workbench.checking.expectations import Rejected
-from workbench.checking.report import Cause
+from workbench.checking.report import Cause, rounded
 from workbench.checking.rule import as_rows, largest_finite
 from workbench.checking.shrinking import Shrunk
 from workbench.checking.trial import Attempt, Trial
@@ -115,7 +115,7 @@ class _Pattern:
             return None
         return Cause(
             "TF32",
-            f"the reference is {theirs:.3g} units off too if its products keep 10 bits; "
+            f"the reference is {rounded(theirs)} units off too if its products keep 10 bits; "
             'pass input_precision="ieee" to tl.dot, or declare @layerops.kernel(tf32=True)',
         )
 

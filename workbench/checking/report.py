@@ -7,6 +7,10 @@ from workbench.cases.recipe import Case
 from workbench.reports import Report, Status
 
 
+def rounded(units: float) -> str:
+    return f"{units:,.0f}" if 100 <= units < 1e9 else f"{units:.3g}"
+
+
 @dataclass(frozen=True)
 class CaseResult:
     """`error` and `allowed` are in the rule's units, for the output nearest its limit."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import torch
 
@@ -21,7 +21,7 @@ from workbench.timing import peers
 from workbench.timing.profiling import profile
 from workbench.timing.report import Cell
 from workbench.timing.request import BenchRequest
-from workbench.timing.timers import Call, side_by_side, wall_time
+from workbench.timing.timers import Call, peak_flops, side_by_side, wall_time
 from workbench.tracebacks import headline
 from workbench.workers.channel import Channel
 
@@ -53,15 +53,6 @@ def first_call(request: BenchRequest, device: Device, channel: Channel) -> float
         return None
 
 
-@cache
-def _peak_flops(dtype: torch.dtype, device: Device) -> float:
-    """Of a matrix product. A CPU with no half-float unit can still work in float32."""
-    size = 4096 if device.place.type == "cuda" else 384
-    square = torch.randn(size, size, device=device.place).to(dtype)
-    rate = 2 * size**3 / min(wall_time(lambda: square @ square, device) for _ in range(4))
-    return rate if dtype == torch.float32 else max(rate, _peak_flops(torch.float32, device))
-
-
 @dataclass
 class Bench:
     request: BenchRequest
@@ -79,7 +70,7 @@ class Bench:
         if unknown := [name for name in request.peers or () if name not in known]:
             raise UsageError(f"unknown peer {unknown[0]!r}; the peers are {', '.join(known)}")
         cases = problem.spelt_out(cases, dtypes, device.has_values)
-        if request.most_elements:
+        if request.most_elements and not device.target.is_fake:
             cases = [c for c in cases if problem.size(c) <= request.most_elements] or cases[:1]
         return cls(request, trial, cases)
 
@@ -188,6 +179,6 @@ class Bench:
             timings = side_by_side(calls, device, partial(channel.begin, "timing", case, True))
             peak, steps = profile(calls[_CANDIDATE], device)
         candidate, copy = timings.pop(_CANDIDATE), timings.pop(_COPY)
-        bound = max(copy.median, flops / _peak_flops(getattr(torch, case.dtype), device))
+        bound = max(copy.median, flops / peak_flops(getattr(torch, case.dtype), device))
         rest = (*timings.values(),)
         return Cell(case, size, flops, candidate, rest, copy, bound, fault, left_out, peak, steps)

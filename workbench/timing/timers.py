@@ -4,6 +4,7 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
@@ -91,3 +92,17 @@ def side_by_side(
     finally:
         gc.enable()
     return {name: Timing(name, tuple(times)) for name, times in samples.items()}
+
+
+_best_rates: dict[torch.dtype, float] = {}
+
+
+def peak_flops(dtype: torch.dtype, device: Device) -> float:
+    """The best rate of a matrix product seen so far: a busy moment must not lower the roof."""
+    size = 4096 if device.place.type == "cuda" else 384
+    for each in {dtype, torch.float32}:  # A CPU with no half-float unit can still work in float32.
+        if each == torch.float32 or each not in _best_rates:
+            square = torch.randn(size, size, device=device.place).to(each)
+            fastest = min(wall_time(partial(torch.mm, square, square), device) for _ in range(6))
+            _best_rates[each] = max(_best_rates.get(each, 0), 2 * size**3 / fastest)
+    return max(_best_rates[dtype], _best_rates[torch.float32])

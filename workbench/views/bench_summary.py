@@ -9,6 +9,8 @@ from workbench.views.check_summary import counted
 
 
 def duration(seconds: float) -> str:
+    if seconds < 1e-6:
+        return f"{seconds * 1e9:.3g} ns"
     scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     return (
         f"{seconds * scale:.3g} {unit}"
@@ -50,7 +52,7 @@ def _timed(timing: Timing | None) -> str:
 def _speedup(report: BenchReport, cell: Cell) -> str:
     if cell.fault or not report.check.passed:
         return "failing"
-    suffix = "" if cell.outcome == "faster" else f" {cell.outcome}"
+    suffix = "" if cell.outcome == "faster" else f" ({cell.outcome})"
     return f"{cell.speedup:.2f}x{suffix}" if cell.speedup else "-"
 
 

@@ -103,7 +103,7 @@ def heatmap(diff: Diff) -> Figure:
             {"type": "scatter", "mode": "markers", "x": x, "y": y, "name": name, "marker": marker}
         )
     if (worst := next(iter(diff.worst), None)) and worst.error > diff.allowed:
-        ring = {"symbol": "circle-open", "size": 16, "color": "#000000", "line": {"width": 2}}
+        ring = {"symbol": "circle-open", "size": 16, "color": "#009e73", "line": {"width": 2}}
         traces.append(
             {
                 "type": "scatter",

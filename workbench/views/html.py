@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from workbench.checking.diff import Diff
-from workbench.checking.report import CheckReport
+from workbench.checking.report import CheckReport, rounded
 from workbench.timing.report import BenchReport
 from workbench.views import bench_summary, check_summary
 
@@ -101,7 +101,7 @@ def diff_html(diff: Diff) -> str:
     rows = [["worst elements", "candidate", diff.against, "reference", "units off"]]
     for each in diff.worst:
         numbers = (f"{number:.7g}" for number in (each.value, each.expected, each.reference))
-        rows.append([f"{diff.output}{each.index}", *numbers, f"{each.error:.3g}"])
+        rows.append([f"{diff.output}{each.index}", *numbers, rounded(each.error)])
     return panel(table(rows), remarks([f"{diff.allowed:.3g} units pass on {diff.case}."]))
 
 

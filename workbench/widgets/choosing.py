@@ -11,7 +11,6 @@ from workbench.views import html
 from workbench.widgets.parts import Panel, labelled, row
 from workbench.widgets.session import ALL, AUTO
 
-_VALUE_LABELS = {"real": "real: SmolLM2's activations"}
 
 
 class Picker(Panel):
@@ -19,7 +18,6 @@ class Picker(Panel):
 
     def build(self) -> Sequence[Any]:
         targets = [AUTO, "cpu", "cuda", "rocm", *fake_names(), "meta"]
-        values = [ALL, *((_VALUE_LABELS.get(name, name), name) for name in VALUES)]
         shape = labelled(
             Text, "Shape", 210, placeholder="as rows=4 width=1000", continuous_update=False
         )
@@ -30,7 +28,7 @@ class Picker(Panel):
                 ),
                 self.bound(labelled(Dropdown, "Target", 160), "target", lambda: targets),
                 self.bound(labelled(Dropdown, "Dtype", 130), "dtype", lambda: [ALL, *DTYPES]),
-                self.bound(labelled(Dropdown, "Input", 130), "values", lambda: values),
+                self.bound(labelled(Dropdown, "Input", 130), "values", lambda: [ALL, *VALUES]),
                 self.bound(shape, "shape"),
                 self.bound(labelled(Checkbox, "Gradients", 90, indent=False), "backward"),
             )

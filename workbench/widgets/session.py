@@ -263,11 +263,11 @@ class Session(HasTraits):
         if "timing" in self.wanted and self.timing is None:
             # torch.compile takes many seconds the first time, so the other peers go ahead of it.
             is_fake = report.target.startswith("fake") or report.target == "meta"
-            if not is_fake and (self.target, self.dtype, self.shape) not in self._has_compiled_peer:
-                submit(
-                    Task(_QUICK_TIMING, "timing", partial(self._time, True), self._on_quick_timing)
-                )
-            submit(Task(_TIMING, "timing", partial(self._time, False), self._on_timing))
+            is_new = (self.target, self.dtype, self.shape) not in self._has_compiled_peer
+            if not is_fake and (is_new or report.failure):
+                submit(Task(_QUICK_TIMING, "timing", partial(self._time, True), self._on_quick_timing))
+            if is_fake or not report.failure:
+                submit(Task(_TIMING, "timing", partial(self._time, False), self._on_timing))
 
     def _on_grid(self, report: CheckReport) -> None:
         if len(report.results) > len(self.grid):

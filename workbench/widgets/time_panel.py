@@ -18,7 +18,7 @@ class TimePanel(Panel):
         self.table, self.details, self.plots = HTML(), HTML(), (Plot(), Plot())
         self.on("timing", self._draw)
         self.session.want("timing")
-        return [self.table, *self.plots, self.details]
+        return [self.plots[0], self.table, self.plots[1], self.details]
 
     def _draw(self) -> None:
         timing = self.session.timing

@@ -1,0 +1,139 @@
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+import workbench
+
+
+def sound(x):
+    return x * torch.sigmoid(1.702 * x)
+
+
+def segfaults(x):
+    return ctypes.string_at(0) if len(x) == 2 else sound(x)
+
+
+def hangs(x):
+    while len(x) == 2:
+        pass
+    return sound(x)
+
+
+def exits(x):
+    return os._exit(3) if len(x) == 2 else sound(x)
+
+
+def asks_to_exit(x):
+    return sys.exit() if len(x) == 2 else sound(x)
+
+
+def hoards(x):
+    hoard = []
+    while len(x) == 2:
+        hoard.append(torch.ones(2**24))
+    return sound(x)
+
+
+def check(candidate, **options):
+    options = {"cases": ["rows=1", "rows=2"], "dtypes": "fp32", "timeout": 2} | options
+    return workbench.check("quick_gelu", candidate, target="cpu", **options)
+
+
+def workers(parent=None):
+    return [p for p in psutil.Process(parent).children() if "workbench.workers.serve" in p.cmdline()]
+
+
+@pytest.mark.parametrize(
+    ("candidate", "kind", "words"),
+    [
+        (segfaults, "crashed", f"SIGSEGV (segmentation fault) at {__file__}, line"),
+        (hangs, "hung", "in hangs"),
+        (exits, "exited", "status 3"),
+        (asks_to_exit, "exited", "SystemExit"),
+        (hoards, "out_of_memory", "more than 1.5 GB"),
+    ],
+)
+def test_a_lost_worker_costs_one_result(candidate, kind, words, monkeypatch):
+    workbench.shutdown()
+    monkeypatch.setenv("WORKBENCH_MEMORY_GB", "1.5")
+    report = check(candidate, timeout=20 if candidate is hoards else 2)
+    assert [result.status for result in report.results] == ["passed", "failed"]
+    assert (report.failure.first.kind, report.failure.first.case["rows"]) == (kind, 2)
+    assert words in report.failure.first.detail
+    assert check(sound).passed
+
+
+def test_prints_and_tracebacks_reach_the_user(capsys):
+    def talks(x):
+        print("from the kernel")
+        raise ValueError("no good")
+
+    report = check(talks)
+    assert "from the kernel" in capsys.readouterr().out
+    assert f'test_workers.py", line {talks.__code__.co_firstlineno + 2}' in report.failure.first.detail
+
+
+def test_a_candidates_global_settings_spoil_nothing_else():
+    def meddles(x):
+        out = sound(x)
+        torch.set_default_dtype(torch.bfloat16)
+        torch.set_num_threads(1)
+        return out
+
+    before = check(sound).ran_on
+    assert check(meddles, cases=["rows=71", "rows=72"]).passed
+    assert check(sound).ran_on == before
+    assert check(lambda x: sound(x) if torch.get_default_dtype() == torch.float32 else None).passed
+
+
+def test_an_interrupt_stops_the_job():
+    check(sound)
+    before = set(workers())
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        check(hangs, timeout=60)
+    assert len(before - set(workers())) == 1
+    assert check(sound).passed
+
+
+def test_no_worker_opens_a_port_or_outlives_a_killed_parent():
+    script = """
+import workbench
+def stuck(x):
+    print("stuck", flush=True)
+    sum(range(10**15))  # Holds the GIL.
+workbench.check("quick_gelu", stuck, target="cpu")
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+        assert b"stuck" in parent.stdout.readline()
+        [worker] = workers(parent.pid)
+        assert worker.net_connections("inet") == []
+        parent.kill()
+    for _ in range(100):
+        if not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE:
+            return
+        time.sleep(0.1)
+    pytest.fail("the worker is still running")
+
+
+@pytest.mark.slow
+def test_two_hundred_jobs_with_a_quarter_lost():
+    workbench.shutdown()
+    check(sound)
+    us = psutil.Process()
+    before = us.num_fds(), us.memory_info().rss, workers()[0].memory_info().rss
+    for job in range(200):
+        candidate = (segfaults, hangs, exits)[job // 4 % 3] if job % 4 == 0 else sound
+        assert check(candidate, timeout=0.5).status == ("passed" if job % 4 else "failed")
+    [worker] = us.children(recursive=True)
+    assert us.num_fds() == before[0]
+    assert us.memory_info().rss < before[1] + 10 * 2**20
+    assert worker.memory_info().rss < before[2] + 30 * 2**20
