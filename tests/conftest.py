@@ -4,6 +4,13 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 CORPUS = ROOT / "tests" / "corpus"
+SOUND = """\
+import torch
+from sibling import SLOPE
+
+def mine(x):
+    return x * torch.sigmoid(SLOPE * x)
+"""
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,10 @@ def test_a_report_has_peers_spread_and_a_roofline():
 
 
 def test_production_allocates_only_its_output():
-    ours, eager = (workbench.bench("rms_norm", name, cases="rows=64", **QUICK).cells[0] for name in ("production", "reference"))
+    ours, eager = (
+        workbench.bench("rms_norm", name, cases="rows=64", **QUICK).cells[0]
+        for name in ("production", "reference")
+    )
     assert ours.peak_bytes == 64 * 576 * 2 < eager.peak_bytes
     assert any(step.name.startswith("aten::") and step.seconds > 0 for step in eager.profile)
 
@@ -33,7 +36,10 @@ def test_the_time_is_the_candidates_own():
         time.sleep(0.003)
         return x * torch.sigmoid(1.702 * x)
 
-    assert workbench.bench("quick_gelu", sleeps, cases="rows=1", **QUICK).cells[0].candidate.median >= 0.003
+    assert (
+        workbench.bench("quick_gelu", sleeps, cases="rows=1", **QUICK).cells[0].candidate.median
+        >= 0.003
+    )
 
 
 def test_a_failing_kernel_wins_nothing():

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from browser import PATIENCE, opened, write_notebook
 from conftest import ROOT, publish_package
-from jupyterlab import PATIENCE, opened, write_notebook
 
 KERNEL = """%%kernel rms_norm
 import torch
@@ -69,7 +69,9 @@ def test_the_whole_loop_from_a_fault_to_production(tmp_path, theme):
     start = "import workbench"
     show = 'workbench.Lab("rms_norm", target="cpu", dtype="float32")'
     write_notebook(tmp_path / "loop.ipynb", start, KERNEL.replace("FAULT", ONE_BAD_ELEMENT), show)
-    with opened(tmp_path / "loop.ipynb", f"JupyterLab {theme}", PYTHONPATH=str(tmp_path)) as notebook:
+    with opened(
+        tmp_path / "loop.ipynb", f"JupyterLab {theme}", PYTHONPATH=str(tmp_path)
+    ) as notebook:
         page, cells, lab = notebook.page, notebook.code_cells, notebook.lab()
         for cell in cells:
             notebook.run(cell)
@@ -85,7 +87,9 @@ def test_the_whole_loop_from_a_fault_to_production(tmp_path, theme):
         page.mouse.down()
         page.mouse.move(x + 25, y + 30, steps=5)
         page.mouse.up()
-        expect(lab.plot.locator(".gtitle")).to_have_text("Error of output, against the truth", timeout=PATIENCE)
+        expect(lab.plot.locator(".gtitle")).to_have_text(
+            "Error of output, against the truth", timeout=PATIENCE
+        )
         left, right = lab.plot.evaluate("plot => plot.layout.xaxis.range")
         assert 270 < left < 300 < right < 330
         photograph(lab, f"{theme}-zoom")
@@ -146,4 +150,6 @@ def test_the_whole_loop_from_a_fault_to_production(tmp_path, theme):
 
     script = "import torch, layerops\nwith layerops.record() as calls:\n"
     script += "    layerops.rms_norm(torch.ones(2, 8), torch.ones(8), 1e-6)\nprint(*calls)"
-    assert "mine" in subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert "mine" in subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, text=True
+    )

@@ -9,11 +9,10 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 
 import workbench
+from conftest import SOUND
 from workbench.candidates import cells
 from workbench.candidates.freezing import freeze
 from workbench.cli import main
-
-SOUND = "import torch\nfrom sibling import SLOPE\n\ndef mine(x):\n    return x * torch.sigmoid(SLOPE * x)\n"
 
 
 def check(candidate):
@@ -37,7 +36,9 @@ def shell():
     cells.kernels.clear()
 
 
-@pytest.mark.parametrize("text", [SOUND, "\ufeff" + SOUND, SOUND.replace("\n", "\r\n"), f"\n\n{SOUND}\n\n"])
+@pytest.mark.parametrize(
+    "text", [SOUND, "\ufeff" + SOUND, SOUND.replace("\n", "\r\n"), f"\n\n{SOUND}\n\n"]
+)
 def test_files_as_people_save_them(file, text):
     file.write_bytes(text.encode())
     check(f"{file}:mine").assert_passed()
@@ -54,7 +55,9 @@ def test_an_edit_to_a_sibling_counts_and_a_snapshot_stays(file):
 def test_a_snapshot_reaches_across_cells_and_stays_what_it_was(shell):
     shell.run_cell("import torch\nSLOPE = 1.702", store_history=True)
     shell.run_cell("def gate(x):\n    return torch.sigmoid(SLOPE * x)", store_history=True)
-    shell.run_cell("%%kernel quick_gelu\ndef mine(x):\n    return x * gate(x)\n", store_history=True)
+    shell.run_cell(
+        "%%kernel quick_gelu\ndef mine(x):\n    return x * gate(x)\n", store_history=True
+    )
     before = cells.latest("mine")
     assert "SLOPE = 1.702" in before.source and check("mine")
     shell.run_cell("SLOPE = 2", store_history=True)

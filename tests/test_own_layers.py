@@ -134,7 +134,9 @@ def test_quantised_outputs(dtype):
 
 def test_integer_arguments_keep_their_meaning():
     ids, table = torch.randint(50, (7,)), torch.randn(50, 16)
-    report = check(lambda ids, table: F.embedding(ids, table), lambda ids, table: table[ids], ids, table)
+    report = check(
+        lambda ids, table: F.embedding(ids, table), lambda ids, table: table[ids], ids, table
+    )
     report.assert_passed()
     assert any("the reference rejects" in each.detail for each in report.with_status("skipped"))
 
@@ -157,6 +159,7 @@ def test_a_reference_may_write_its_result_to_an_argument():
         out.copy_(x.float().sigmoid())
 
     example = torch.empty(5, 40).fill_(0), torch.randn(5, 40)
+
     def candidate(out, x):
         out.copy_(1 / (1 + (-x.float()).exp()))
 
@@ -204,5 +207,7 @@ def test_gradients_are_judged_by_the_same_rule():
 
 
 def test_a_result_with_no_gradient_fails():
-    report = workbench.check("gelu_new", lambda x: F.gelu(x.detach(), approximate="tanh"), backward=True)
+    report = workbench.check(
+        "gelu_new", lambda x: F.gelu(x.detach(), approximate="tanh"), backward=True
+    )
     assert "no gradient" in report.failure.first.detail

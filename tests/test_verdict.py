@@ -72,7 +72,9 @@ def test_the_first_cause_named_is_the_real_one(file, name, cause):
     assert causes(check(file, name))[0] == cause
 
 
-@pytest.mark.parametrize("name", ["quick_gelu__wrong_slope", "awq_dequantize__zeros_in_plain_order"])
+@pytest.mark.parametrize(
+    "name", ["quick_gelu__wrong_slope", "awq_dequantize__zeros_in_plain_order"]
+)
 def test_no_cause_is_claimed_without_evidence(name):
     assert causes(check("wrong_torch", name)) == []
 
@@ -119,10 +121,14 @@ def test_the_tests_that_it_writes_fail_for_the_same_reason(tmp_path):
     reports = [
         check("wrong_torch", "rms_norm__truncates_bfloat16"),
         check("more_wrong", "rms_norm__remembers_its_first_weight"),
-        workbench.check(torch.nn.GELU(), torch.nn.GELU("tanh"), example=torch.randn(4, 9), target="cpu"),
+        workbench.check(
+            torch.nn.GELU(), torch.nn.GELU("tanh"), example=torch.randn(4, 9), target="cpu"
+        ),
     ]
     for index, report in enumerate(reports):
         (tmp_path / f"test_{index}.py").write_text(report.failure.test)
-    run = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True
+    )
     assert "3 failed" in run.stdout
     assert run.stdout.count("E       AssertionError: FAILED") == 3

@@ -48,7 +48,9 @@ def check(candidate, **options):
 
 
 def workers(parent=None):
-    return [p for p in psutil.Process(parent).children() if "workbench.workers.serve" in p.cmdline()]
+    return [
+        p for p in psutil.Process(parent).children() if "workbench.workers.serve" in p.cmdline()
+    ]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,9 @@ def test_prints_and_tracebacks_reach_the_user(capsys):
 
     report = check(talks)
     assert "from the kernel" in capsys.readouterr().out
-    assert f'test_workers.py", line {talks.__code__.co_firstlineno + 2}' in report.failure.first.detail
+    assert (
+        f'test_workers.py", line {talks.__code__.co_firstlineno + 2}' in report.failure.first.detail
+    )
 
 
 def test_a_candidates_global_settings_spoil_nothing_else():

@@ -121,7 +121,10 @@ class History:
     def before(self, number: int) -> Run | None:
         """A run of this candidate's previous version on this target: of the same kind, if any."""
         run = self.run(number)
-        same, key = "id < ? AND (op, candidate, target) = (?, ?, ?)", (number, run.op, run.candidate, run.target)
+        same, key = (
+            "id < ? AND (op, candidate, target) = (?, ?, ?)",
+            (number, run.op, run.candidate, run.target),
+        )
         if not (earlier := self._runs(f"{same} AND digest != ?", *key, run.digest)):
             return None
         alike = self._runs(f"{same} AND (digest, kind) = (?, ?)", *key, earlier[0].digest, run.kind)
@@ -129,8 +132,10 @@ class History:
 
     def changes(self, old: int, new: int) -> str:
         """The edit between two runs, as a unified diff. Their helper files count."""
-        texts = [_text(self.snapshot(number)).splitlines() for number in (old, new)]
-        return "\n".join(difflib.unified_diff(*texts, f"run {old}", f"run {new}", lineterm=""))  # type: ignore[call-overload]
+        before, after = (_text(self.snapshot(number)).splitlines() for number in (old, new))
+        return "\n".join(
+            difflib.unified_diff(before, after, f"run {old}", f"run {new}", lineterm="")
+        )
 
 
 def _text(snapshot: Snapshot) -> str:

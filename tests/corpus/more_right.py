@@ -88,7 +88,9 @@ def awq_gemm__scales_after_summing(x, qweight, scales, qzeros):
 def attention__online_softmax(q, k, v, causal, scale):
     k, v = (t.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
     peak, weight, total = torch.tensor(-math.inf), 0, 0
-    for keys, values, seen in zip(k.split(128, 2), v.split(128, 2), visible_keys(q, k, causal).split(128, 1)):
+    for keys, values, seen in zip(
+        k.split(128, 2), v.split(128, 2), visible_keys(q, k, causal).split(128, 1)
+    ):
         scores = (q.float() @ keys.mT * (scale * math.log2(math.e))).masked_fill(~seen, -math.inf)
         higher = torch.maximum(peak, scores.amax(-1, keepdim=True))
         fade, p = torch.exp2(peak - higher), torch.exp2(scores - higher)

@@ -24,7 +24,9 @@ def rms_norm__stops_at_65535_rows(x, weight, eps):
 
 
 def rms_norm__reuses_its_output(x, weight, eps):
-    return _kept.setdefault((x.shape, x.dtype), x.new_empty(x.shape)).copy_(rms_norm(x, weight, eps))
+    return _kept.setdefault((x.shape, x.dtype), x.new_empty(x.shape)).copy_(
+        rms_norm(x, weight, eps)
+    )
 
 
 def rms_norm__remembers_its_first_weight(x, weight, eps):
@@ -61,7 +63,9 @@ def rms_norm__ignores_the_storage_offset(x, weight, eps):
 def rms_norm__rounds_away_from_zero(x, weight, eps):
     out = normalize(x, eps) * weight.float()
     if x.dtype == torch.bfloat16:
-        out = torch.where(out.isnan(), out, ((out.view(torch.int32) + 65_535) & -65_536).view(out.dtype))
+        out = torch.where(
+            out.isnan(), out, ((out.view(torch.int32) + 65_535) & -65_536).view(out.dtype)
+        )
     return out.to(x.dtype)
 
 

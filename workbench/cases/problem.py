@@ -1,5 +1,6 @@
 """What is being checked: a reference, and how to make and pass its arguments."""
 
+import dataclasses
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -106,7 +107,7 @@ class Problem(ABC):
                 if not isinstance(value, int) or value < least or value % dim.step:
                     raise UsageError(f"{name} must be a multiple of {dim.step}, from {least} up")
         settings = usual.changed(**dict(partial.settings)).settings
-        case = Case(**vars(partial) | {"settings": settings, "dtype": partial.dtype or usual.dtype})
+        case = dataclasses.replace(partial, settings=settings, dtype=partial.dtype or usual.dtype)
         self.require_dtype(case.dtype)
         if case.rank not in range(1, 9) or not self.allows(case):
             raise UsageError(f"{self.name} is not defined for the case {case}")

@@ -126,6 +126,7 @@ def debug(
         options = {"target": case.target, "backward": case.backward} | options
         case = case.failure.smallest
     if isinstance(case, CaseResult):
-        case, program = case.case, case.program if program is None else program
+        program = case.program if program is None else program
+        case = case.case
     chosen = (*several(program or 0), 0, 0)[:3]
     return check(op, candidate, cases=[case], _program=chosen, **options)

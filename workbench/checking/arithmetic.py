@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 _SUMS = (aten.sum.dim_IntList, aten.mean.dim)
+_SOFTMAX = aten._softmax.default
+_EXACT = ("clone", "where", "masked_fill", "neg", "abs", "clamp", "maximum", "minimum", "relu")
 
 
 class Mode(TorchDispatchMode):
@@ -41,6 +43,32 @@ class Float64(Mode):
         return in_float64(result) if isinstance(result, Tensor) and not kept else result
 
 
+def jittered(tensor: Tensor, size: float, random: torch.Generator) -> Tensor:
+    """Off by up to `size` of itself."""
+    noise = torch.rand(tensor.shape, generator=random, dtype=torch.float64, device="cpu")
+    return tensor * (1 + size * (2 * noise.to(tensor.device) - 1))
+
+
+class Jitter(Float64):
+    """Each step of arithmetic rounds at random, so that no rounding error is zero by luck."""
+
+    def __init__(self, size: float, random: torch.Generator) -> None:
+        super().__init__()
+        self.size, self.random = size, random
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        rounds = torch.Tag.pointwise in func.tags or func in (*_SUMS, *_PRODUCTS, _SOFTMAX)
+        if (
+            rounds
+            and getattr(result, "dtype", None) == torch.float64
+            and func.__name__.partition(".")[0] not in _EXACT
+        ):
+            is_count = (result == result.round()) & (func not in (*_SUMS, _SOFTMAX))  # An index?
+            result.copy_(result.where(is_count, jittered(result, self.size, self.random)))
+        return result
+
+
 class SequentialSums(Mode):
     """Sums add one term after another in float32, as the plainest sound loop does."""
 
@@ -67,7 +95,7 @@ class Tf32Products(Mode):
     """Float32 matrix products keep ten bits of each factor's mantissa."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        factors = {aten.convolution.default: (0, 1)}.get(func, ())
+        factors: tuple[int, ...] = {aten.convolution.default: (0, 1)}.get(func, ())
         if func in _PRODUCTS:
             factors = (len(args) - 2, len(args) - 1)
         elif "scaled_dot_product" in func.__name__ and "backward" not in func.__name__:

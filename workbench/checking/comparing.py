@@ -14,8 +14,8 @@ from workbench.checking.expectations import Expected
 from workbench.checking.report import CaseResult, rounded
 from workbench.checking.rule import Standard, as_rows, largest
 
-# Over enough elements, no second opinion widens a limit this many times.
-_GROSS, _GROSS_ELEMENTS = 1000, 4096
+# Second opinions on a huge output are slow, and there they do not widen a limit this many times.
+_GROSS, _GROSS_ELEMENTS = 1000, 2_000_000
 
 
 def describe_tensor(tensor: Tensor) -> str:
@@ -87,5 +87,8 @@ def _worst_element(
         return "wrong_values", f"{where} is {got}, not {truth}; {count}"
     said = f"{where} is {got:.7g}, not {truth:.7g}"
     if math.isfinite(error):
-        return "wrong_values", f"{said}: {rounded(error)} units off, where {rounded(allowed)} pass; {count}"
+        return (
+            "wrong_values",
+            f"{said}: {rounded(error)} units off, where {rounded(allowed)} pass; {count}",
+        )
     return "not_finite" if math.isfinite(truth) else "lost_nan", f"{said}; {count}"

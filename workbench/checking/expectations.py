@@ -3,19 +3,27 @@
 import contextlib
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from workbench.cases.layouts import place_inputs, same_bits
 from workbench.cases.maker import CaseMaker, Inputs, Role
 from workbench.cases.problem import Function, Problem
 from workbench.cases.recipe import Case
-from workbench.checking.arithmetic import Float64, SequentialSums, Tf32Products, in_float64
-from workbench.checking.calling import INCOMING, Outputs, evaluate
+from workbench.checking.arithmetic import (
+    Float64,
+    Jitter,
+    SequentialSums,
+    Tf32Products,
+    in_float64,
+    jittered,
+)
+from workbench.checking.calling import GRADIENT, INCOMING, Outputs, evaluate
 from workbench.checking.rule import Standard, as_rows, largest_finite
 from workbench.devices.device import Device
 from workbench.errors import CouldNotRun, UsageError
@@ -41,7 +49,8 @@ class Expected:
 
     @property
     def nbytes(self) -> int:
-        return sum(p.nbytes for p in (*self.inputs.tensors().values(), *self.standards.values()))
+        parts: list[Any] = [*self.inputs.tensors().values(), *self.standards.values()]
+        return sum(part.nbytes for part in parts)
 
 
 # It outlives a job: after an edit, only the candidate has to run again.
@@ -104,12 +113,17 @@ class Expectations:
             raise Rejected(f"the reference rejects it ({headline(error)})") from error
         return {name: out if out.is_meta else out.cpu() for name, out in outputs.items()}
 
-    def _truth(self, inputs: Inputs, function: Function | None = None) -> Outputs:
+    def _truth(
+        self,
+        inputs: Inputs,
+        function: Function | None = None,
+        mode: Callable[[], Float64] = Float64,
+    ) -> Outputs:
         widened = inputs.replaced({name: in_float64(t) for name, t in inputs.tensors().items()})
         try:
-            return self.run(widened, Float64(), function)
+            return self.run(widened, mode(), function)
         except Rejected:  # It may assert its dtype. The mode then widens each operand by itself.
-            return self.run(inputs, Float64(), function)
+            return self.run(inputs, mode(), function)
 
     def _compute(self, case: Case) -> Expected:
         return self.for_inputs(case, self.inputs(case))
@@ -180,13 +194,14 @@ class Expectations:
         inputs = expected.inputs
         random = torch.Generator().manual_seed(expected.case.seed)
 
-        def nudged(by: float) -> Outputs:
-            def nudge(tensor: Tensor) -> Tensor:
-                noise = torch.rand(tensor.shape, generator=random, dtype=torch.float64)
-                return tensor.double() * (1 + by * (2 * noise - 1))
-
+        def nudged(
+            inputs_by: float, steps_by: float = 0, function: Function | None = None
+        ) -> Outputs:
             data = [name for name, role in inputs.roles.items() if role != "table"]
-            return self._truth(inputs.replaced({name: nudge(inputs.values[name]) for name in data}))
+            moved = {
+                name: jittered(inputs.values[name].double(), inputs_by, random) for name in data
+            }
+            return self._truth(inputs.replaced(moved), function, partial(Jitter, steps_by, random))
 
         with contextlib.suppress(Rejected):
             for function in self.problem.roundings:
@@ -197,11 +212,16 @@ class Expectations:
         if not expected.has_float64_truth:
             return
         has_integers = any(standard.scale is None for standard in expected.standards.values())
+        size = 2**-22 if has_integers else 2**-24
         eps = torch.finfo(getattr(torch, expected.case.dtype)).eps
         with contextlib.suppress(Rejected):
             # How much the case magnifies a float32 rounding; for integers, which lie on a tie.
             for _ in range(4 * _PROBES if has_integers else _PROBES):
-                yield nudged(2**-21 if has_integers else 2**-24), True
+                yield nudged(size, size), True
+                # A backward pass may recompute what the forward pass had, with other roundings.
+                for function in self.problem.roundings if self.backward else ():
+                    found = nudged(size, size, function)
+                    yield {n: each for n, each in found.items() if n.startswith(GRADIENT)}, True
             # A user's layer names no other roundings, so allow for one more in its own dtype.
             for _ in range(_PROBES if self.problem.is_example and eps > 1e-4 else 0):
                 yield nudged(eps / 2), False

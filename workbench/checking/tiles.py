@@ -71,7 +71,7 @@ def _compare(request: DiffRequest, device: Device, channel: Channel) -> _Errors 
     standard, output = ours.expected.standards[name], ours.outputs[name]
     if output.numel() == 0:
         return Diff(case, f"{name} has no elements")
-    summary = Diff(case, outputs=list(ours.outputs), output=name, shape=(*as_rows(output).shape,))  # type: ignore[arg-type]
+    summary = Diff(case, outputs=list(ours.outputs), output=name, shape=(*as_rows(output).shape,))
     summary.allowed = 0.5 if standard.scale is None else max(standard.limit, standard.wider_limit)
     summary.reference_ulps = _ulps(as_rows(standard.reference), standard)
     if request.against:

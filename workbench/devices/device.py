@@ -16,8 +16,9 @@ from workbench.errors import CouldNotRun
 from workbench.tracebacks import describe, headline
 
 NEEDS_GPU = re.compile(
-    "0 active drivers|not compiled with CUDA|no NVIDIA driver|No (CUDA|HIP) GPUs|accessed from Triton"
-    "|not linked with support|without ATen_cuda|dummy base class|torch.cuda.\\w+ requires CUDA"
+    "0 active drivers|not compiled with CUDA|no NVIDIA driver|No (CUDA|HIP) GPUs"
+    "|accessed from Triton|not linked with support|without ATen_cuda"
+    "|dummy base class|torch.cuda.\\w+ requires CUDA"
 )
 
 

@@ -94,7 +94,7 @@ class FakeAccelerator(Device):
         return tensor.is_cpu and not is_on_host(tensor)
 
     def _placed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """torch leaves our mode while it runs an op, and so also in the Python that the op calls."""
+        """torch leaves our mode while it runs an op, and so in the Python that the op calls."""
 
         @wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:

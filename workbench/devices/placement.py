@@ -46,7 +46,7 @@ class Placement(TorchFunctionMode):
         super().__init__()
         self.device, self.admit = torch.device(kind, 0), admit
         self._answers: dict[Any, tuple[Any, Any]] = {  # On the device, and on the host.
-            Tensor.device.__get__: (self.device, _HOST),  # type: ignore[attr-defined]
+            Tensor.device.__get__: (self.device, _HOST),
             Tensor.is_cpu.__get__: (False, True),  # type: ignore[attr-defined]
             Tensor.is_cuda.__get__: (kind == "cuda", False),  # type: ignore[attr-defined]
             Tensor.get_device: (0, -1),

@@ -144,7 +144,8 @@ def plan_promotion(
         layer, snapshot = Layer.of(op, example, kwargs), freeze(candidate)
     except CouldNotRun as reason:
         raise UsageError(str(reason)) from None
-    stem = f"{layer.name}__{snapshot.name}__{re.sub(r'[^a-z0-9]+', '_', where.name.split(':')[where.is_fake])}"
+    family = where.name.removeprefix("fake:").partition(":")[0]
+    stem = f"{layer.name}__{snapshot.name}__{family}"
     kernel = _as_shipped(snapshot, stem, home)
     shipped = [kernel]
     if layer.reference:
@@ -208,7 +209,7 @@ def promote(
     confirm: Callable[[str], bool] = _show,
     **options: Any,
 ) -> Promotion:
-    """Check exhaustively, show the diff, and write the kernel with a test, unless `confirm` says no.
+    """Check exhaustively, show the diff, and write the kernel with a test, if `confirm` agrees.
 
     The options are `into` (a package), `target`, `example`, `kwargs` and `timeout`.
     """

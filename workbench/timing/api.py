@@ -37,7 +37,7 @@ def bench(
 ) -> BenchReport:
     """Check `candidate`, then time it beside its peers. A fake target gives a bound, and no time.
 
-    `most_elements` leaves out larger inputs. `verdict` is a check of this candidate that you have already run.
+    `most_elements` leaves out larger inputs. `verdict` is a check that you have already run.
     """
     where = targeting.resolve(target)
 

@@ -102,7 +102,7 @@ class Bench:
         return Cell(case, size, flops, bound=max(size / chip.bytes_per_second, flops / rate))
 
     def judge(self, case: Case, inputs: Inputs) -> Callable[[Outputs], str]:
-        """What is wrong with outputs for these inputs. Of many independent rows, some stand for all."""
+        """What is wrong with outputs for these inputs. Of many rows, some stand for all."""
         expectations, problem = self.trial.expectations, self.trial.problem
         batched = [name for name, role in inputs.roles.items() if role == "activation"]
         rows: torch.Tensor | None = None
@@ -133,7 +133,7 @@ class Bench:
     def try_candidate(
         self, function: Function, inputs: Inputs, judge: Callable[[Outputs], str]
     ) -> tuple[str, str]:
-        """Why it cannot be timed on these inputs, and what is wrong with its result, if anything."""
+        """Why it cannot be timed on these inputs, and what is wrong with its result."""
         subject = self.trial.subject
         try:
             with subject.running():

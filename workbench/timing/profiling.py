@@ -22,7 +22,7 @@ def profile(call: Call, device: Device) -> tuple[int, tuple[Step, ...]]:
         device.synchronize()
     assert recorder.kineto_results
     allocations = sorted(
-        (event.start_ns(), event.nbytes())
+        (event.start_ns(), event.nbytes())  # type: ignore[attr-defined]
         for event in recorder.kineto_results.events()
         if event.name() == "[memory]" and (event.device_type().name != "CPU") == on_gpu
     )

@@ -61,7 +61,12 @@ class TuneReport(Report):
         if not self.winners:
             raise UsageError(f"there are no winners to save: {self.reason}")
         path = destination(into).folder / f"{self.op}.{self.candidate}.tuning.json"
-        table = {"format": FORMAT, "op": self.op, "kernel": self.candidate, "digest": self.digest}
+        table: dict[str, Any] = {
+            "format": FORMAT,
+            "op": self.op,
+            "kernel": self.candidate,
+            "digest": self.digest,
+        }
         stored = json.loads(path.read_bytes()) if path.exists() else table | {"winners": []}
         if stored["format"] > FORMAT:
             raise UsageError(f"{path} needs a newer kernel-workbench; upgrade it")
@@ -111,7 +116,7 @@ def tune(
     on_result: Callable[[TuneReport], None] = lambda report: None,
     cancel: threading.Event | None = None,
 ) -> TuneReport:
-    """Sweep the kernel's keyword arguments, as in space={"block": [512, 1024]}, for `budget` seconds.
+    """Sweep the kernel's keyword arguments, as in {"block": [512, 1024]}, for `budget` seconds.
 
     Each setting is checked in full, and those that pass are timed side by side on `cases`.
     """

@@ -34,7 +34,8 @@ def headline(report: BenchReport) -> str:
     outcomes = Counter(cell.outcome for cell in report.cells)
     return (
         f"{subject}: {report.speedup:.2f}x the fastest peer (geometric mean); faster in "
-        f"{counted(outcomes['faster'], 'cell')}, tied in {outcomes['tie']}, slower in {outcomes['slower']}"
+        f"{counted(outcomes['faster'], 'cell')}, tied in {outcomes['tie']}, "
+        f"slower in {outcomes['slower']}"
     )
 
 

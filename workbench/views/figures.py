@@ -46,7 +46,7 @@ def _titled(text: str, **more: Any) -> dict[str, Any]:
 
 def _packed(grid: Any) -> dict[str, str]:
     """Plotly's binary form, which is small and can hold NaN."""
-    data = base64.b64encode(np.ascontiguousarray(grid, "<f4")).decode()
+    data = base64.b64encode(np.asarray(grid, "<f4").tobytes()).decode()
     return {"dtype": "f4", "bdata": data, "shape": ", ".join(map(str, grid.shape))}
 
 
@@ -171,7 +171,7 @@ def speedups(report: BenchReport) -> Figure:
                 (name, ratio, max(ratio - low, 0), max(high - ratio, 0))
             )
     traces = []
-    for (peer, found), colour, symbol in zip(points.items(), _SERIES, _SYMBOLS):
+    for (name, found), colour, symbol in zip(points.items(), _SERIES, _SYMBOLS):
         x, y, below, above = map(list, zip(*found))
         spread = {"type": "data", "array": above, "arrayminus": below, "thickness": 1}
         marker = {"color": colour, "symbol": symbol, "size": 8}
@@ -181,7 +181,7 @@ def speedups(report: BenchReport) -> Figure:
                 "mode": "markers",
                 "x": x,
                 "y": y,
-                "name": peer,
+                "name": name,
                 "error_y": spread,
                 "marker": marker,
             }

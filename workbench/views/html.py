@@ -136,5 +136,5 @@ def profile_html(report: BenchReport) -> str:
         [step.name[:80], str(step.calls), bench_summary.duration(step.seconds)]
         for step in cell.profile
     ]
-    peak = f"On {cell.case}, one call takes at most {cell.peak_bytes:,} bytes from torch, with its output."
+    peak = f"On {cell.case}, a call's tensors peak at {cell.peak_bytes:,} bytes, with its output."
     return panel(remarks([peak]), table(rows))

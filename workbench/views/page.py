@@ -42,7 +42,8 @@ def save_html(
     body += [html.code(source)] if source else []
     page = (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>Kernel report</title>'
-        '<body style="font-family:sans-serif;max-width:1100px;margin:2em auto;display:grid;gap:1em">'
+        '<body style="font-family:sans-serif;max-width:1100px;margin:2em auto;'
+        'display:grid;gap:1em">'
         f"{''.join(body)}</body></html>"
     )
     try:

@@ -12,7 +12,6 @@ from workbench.widgets.parts import Panel, labelled, row
 from workbench.widgets.session import ALL, AUTO
 
 
-
 class Picker(Panel):
     """The candidate, the target and the inputs."""
 

@@ -42,7 +42,8 @@ class HistoryPanel(Panel):
         runs = self.session.history.runs(self.session.layer.name, self._limit)
         self.runs.options = [
             (
-                f"{run.id} · {datetime.fromisoformat(run.time).astimezone():%b %d %H:%M} · {run.kind} · {STATUS_WORDS[run.status]} · {run.summary}",
+                f"{run.id} · {datetime.fromisoformat(run.time).astimezone():%b %d %H:%M} · "
+                f"{run.kind} · {STATUS_WORDS[run.status]} · {run.summary}",
                 run.id,
             )
             for run in runs

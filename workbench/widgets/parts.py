@@ -80,7 +80,7 @@ class Panel(ipywidgets.VBox):
         super().close()
 
     def guarded(self, callback: Callable[[], object]) -> Callable[..., None]:
-        """In a browser, a callback's error would reach only the log. This shows it, and raises it."""
+        """In a browser, a callback's error would reach only the log. This shows it too."""
 
         def run(*_: object) -> None:
             try:

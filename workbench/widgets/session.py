@@ -265,7 +265,9 @@ class Session(HasTraits):
             is_fake = report.target.startswith("fake") or report.target == "meta"
             is_new = (self.target, self.dtype, self.shape) not in self._has_compiled_peer
             if not is_fake and (is_new or report.failure):
-                submit(Task(_QUICK_TIMING, "timing", partial(self._time, True), self._on_quick_timing))
+                submit(
+                    Task(_QUICK_TIMING, "timing", partial(self._time, True), self._on_quick_timing)
+                )
             if is_fake or not report.failure:
                 submit(Task(_TIMING, "timing", partial(self._time, False), self._on_timing))
 

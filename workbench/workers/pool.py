@@ -30,7 +30,7 @@ _locks: defaultdict[Target, threading.Lock] = defaultdict(threading.Lock)
 
 @dataclass
 class Job:
-    """`function`, named as "module:name", runs in the worker as function(request, device, channel)."""
+    """`function`, a "module:name", runs in the worker as function(request, device, channel)."""
 
     function: str
     target: Target

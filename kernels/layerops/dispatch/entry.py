@@ -73,7 +73,7 @@ def {name}({arguments}):
 
 
 def public_function(op: Op) -> Callable[..., Any]:
-    """Written out for the op's own parameters, so that the usual CPU call takes the fewest steps."""
+    """Written out for the op's own parameters, so that the usual CPU call is shortest."""
     name, parameters = op.spec.name, op.signature.parameters
     tensors = [each for each, p in parameters.items() if p.annotation is Tensor]
     tests = {Tensor: "type({}) in _PLAIN", float: "type({}) is float", bool: "type({}) is bool"}
@@ -102,7 +102,7 @@ def public_function(op: Op) -> Callable[..., Any]:
         "is_dynamo_compiling": is_dynamo_compiling,
     }
     exec(compile(source, f"<string> layerops.{name}", "exec"), names)
-    call = wraps(op.spec.reference)(names[name])
+    call: Any = wraps(op.spec.reference)(names[name])
     call.__defaults__ = op.spec.reference.__defaults__
     call.__module__ = "layerops"  # Where pickle finds it.
     return call

@@ -72,7 +72,7 @@ class Tuning:
         dtypes, sizes = float_dtypes(args), [size.bit_length() for size in sizes_of(args)]
         if (key := (device, *dtypes, *sizes)) not in self._chosen:
             hardware = hardware_name(device)
-            nearest = min(
+            nearest: dict[str, Any] = min(
                 (w for w in self.winners if w["hardware"] == hardware and w["dtypes"] == dtypes),
                 key=lambda w: sum(abs(s.bit_length() - ours) for s, ours in zip(w["sizes"], sizes)),
                 default={"parameters": {}},

@@ -34,7 +34,7 @@ _NO_EFFECT = {
 
 
 def constant(kind: np.dtype[Any], number: Any) -> Value:
-    if is_float(kind) or kind == bool:
+    if is_float(kind) or kind.kind == "b":
         return Value(np.array([number]).astype(kind))
     return Value(np.array([int(number) % 2 ** (8 * kind.itemsize)], f"u{kind.itemsize}").view(kind))
 
@@ -148,7 +148,7 @@ class Arithmetic:
         lanes = value.undefined_lanes()
         if mask:
             counted, lanes = counted & mask.data[:, :, None], lanes & mask.data
-        undefined = only_where(value.undefined, lanes.any(1, keepdims=True))
+        undefined = only_where(value.undefined, np.asarray(lanes.any(1, keepdims=True)))
         return Value(counted.sum(1, dtype=np.int32), (bins,), undefined)
 
     def create_select(self, condition: Value, yes: Value, no: Value) -> Value:

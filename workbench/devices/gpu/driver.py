@@ -1,4 +1,4 @@
-"""A Triton driver with no GPU behind it. Triton compiles as usual; a launch goes to the emulator."""
+"""A Triton driver with no GPU. Triton compiles as usual; a launch goes to the emulator."""
 
 import contextlib
 import copy

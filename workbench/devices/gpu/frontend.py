@@ -149,7 +149,7 @@ class _Walker(CodeGenerator):
         return self.builtin_namespace[name]
 
     def visit(self, node: ast.AST | None) -> Any:
-        return node and getattr(self, f"visit_{type(node).__name__}", self.generic_visit)(node)
+        return None if node is None else ast.NodeVisitor.visit(self, node)
 
     def visit_compound_statement(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:

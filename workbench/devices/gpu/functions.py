@@ -132,9 +132,9 @@ def _round_half_away(x: Array) -> Array:
 
 
 _SAME_IN_NUMPY = (
-    "abs fabs acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh exp exp2 expm1 floor "
-    "fmod hypot isfinite isinf isnan ldexp log log10 log1p log2 pow rint signbit sin sinh sqrt tan "
-    "tanh trunc"
+    "abs fabs acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh exp exp2 "
+    "expm1 floor fmod hypot isfinite isinf isnan ldexp log log10 log1p log2 pow rint signbit sin "
+    "sinh sqrt tan tanh trunc"
 )
 _SPECIAL = {"normcdf": "ndtr", "normcdfinv": "ndtri", "lgamma": "gammaln", "cyl_bessel_i0": "i0"}
 _SPECIAL |= {name: name for name in ("erf", "erfc", "erfcx", "erfinv", "i0", "i1")}

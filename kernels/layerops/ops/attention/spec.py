@@ -21,13 +21,28 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Te
 
     Query head h reads key head h // (H / Hk). If causal, query i sees keys up to i + Sk - Sq.
     """
+    # Flash kernels round the probabilities here, to feed the matrix units.
+    return (
+        _averaged(_scores(q, k, causal, scale).softmax(-1).to(q.dtype), v).flatten(1, 2).to(q.dtype)
+    )
+
+
+def _scores(q: Tensor, k: Tensor, causal: bool, scale: float) -> Tensor:
     grouped = widened(q).unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
     scores = grouped @ widened(k)[:, :, None].mT * scale
-    if causal:
-        scores = scores.masked_fill(~_visible(q, k), -math.inf)
-    # Flash kernels round the probabilities here, to feed the matrix units.
-    probabilities = widened(scores.softmax(-1).to(q.dtype))
-    return (probabilities @ widened(v)[:, :, None]).flatten(1, 2).to(q.dtype)
+    return scores.masked_fill(~_visible(q, k), -math.inf) if causal else scores
+
+
+def _averaged(probabilities: Tensor, v: Tensor) -> Tensor:
+    return widened(probabilities) @ widened(v)[:, :, None]
+
+
+def _as_flash_kernels_do(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
+    """Their backward pass differentiates the softmax's sum by the output as it was rounded."""
+    scores = _scores(q, k, causal, scale)
+    probabilities = (scores - scores.logsumexp(-1, keepdim=True).detach()).exp()
+    out, total = _averaged(probabilities.to(q.dtype), v), probabilities.sum(-1, keepdim=True)
+    return (out - out.detach().to(q.dtype) * (total - total.detach())).flatten(1, 2).to(q.dtype)
 
 
 def _aten(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
@@ -107,7 +122,10 @@ SPECS = (
             {"batch": 1, "kv_heads": 8, "group": 4, "queries": q, "keys": k, "head_size": 128}
             for q, k in ((1, 128), (1, 1024), (1, 8192), (512, 512))
         ),
-        roundings=(lambda q, k, v, causal, scale: attention(q * scale, k, v, causal, 1.0),),
+        roundings=(
+            lambda q, k, v, causal, scale: attention(q * scale, k, v, causal, 1.0),
+            _as_flash_kernels_do,
+        ),
         unmasked=lambda q, k, v, causal, scale: attention(q, k, v, False, scale),
         aten=_aten,
     ),

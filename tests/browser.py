@@ -34,7 +34,9 @@ class Notebook:
         self.received += len(frame)
 
     def cell(self, text):
-        return self.page.locator(".jp-CodeCell", has=self.page.locator(".cm-content", has_text=text))
+        return self.page.locator(
+            ".jp-CodeCell", has=self.page.locator(".cm-content", has_text=text)
+        )
 
     def start(self, cell, source=None):
         editor = cell.locator(".cm-content")
@@ -50,7 +52,9 @@ class Notebook:
         self.start(cell, source)
         expect(prompt).not_to_have_text(before, timeout=PATIENCE)
         expect(prompt).not_to_contain_text("*", timeout=PATIENCE)
-        errors = cell.locator("[data-mime-type='application/vnd.jupyter.stderr']", has_text="Traceback")
+        errors = cell.locator(
+            "[data-mime-type='application/vnd.jupyter.stderr']", has_text="Traceback"
+        )
         assert not errors.all_text_contents()
 
     @property
@@ -58,7 +62,11 @@ class Notebook:
         return self.page.locator(".jp-CodeCell").all()
 
     def lab(self, index=0):
-        return Lab(self.page.locator(".workbench-panel", has=self.page.locator(".workbench-verdict")).nth(index))
+        return Lab(
+            self.page.locator(".workbench-panel", has=self.page.locator(".workbench-verdict")).nth(
+                index
+            )
+        )
 
 
 class Lab:
@@ -69,7 +77,9 @@ class Lab:
         expect(self.verdict).to_contain_text(words, timeout=PATIENCE)
 
     def shows(self, words):
-        expect(self.root.get_by_text(words).filter(visible=True).first).to_be_visible(timeout=PATIENCE)
+        expect(self.root.get_by_text(words).filter(visible=True).first).to_be_visible(
+            timeout=PATIENCE
+        )
 
     def rests(self):
         expect(self.root.get_by_role("button", name="Run again")).to_be_visible(timeout=PATIENCE)
@@ -117,7 +127,9 @@ def opened(path: Path, theme="JupyterLab Light", **environment):
     command = [sys.executable, "-m", "jupyterlab", *options]
     server = psutil.Popen(command, cwd=path.parent, env=environment, stderr=subprocess.DEVNULL)
     try:
-        while not (ports := [c.laddr.port for c in server.net_connections() if c.status == "LISTEN"]):
+        while not (
+            ports := [c.laddr.port for c in server.net_connections() if c.status == "LISTEN"]
+        ):
             assert server.poll() is None
             time.sleep(0.1)
         with sync_playwright() as playwright:
