@@ -98,7 +98,7 @@ class Lab:
         return self.root.locator(".js-plotly-plot").filter(visible=True).first
 
     def plotted(self):
-        return self.plot.evaluate("plot => plot.data[0].z.bdata")
+        return self.plot.evaluate("plot => JSON.stringify(plot.data[0].z.bdata)")
 
 
 def write_notebook(path, *sources):

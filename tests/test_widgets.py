@@ -135,7 +135,7 @@ def test_one_bad_element_of_a_big_tensor_shows_and_zoom_reaches_it():
     assert [(diff.specials == code).sum() for code in (1, 2)] == [1, 1]
     assert [element.index for element in diff.worst[:3]] == [[3, 5], [1900, 9], [1500, 777]]
     assert sum(diff.ulps) == sum(diff.reference_ulps) == 6_000_000
-    assert len(json.dumps(panel.heatmap.outputs, allow_nan=False)) < 200_000
+    assert len(json.dumps(panel.heatmap.figure, allow_nan=False)) < 200_000
     panel.zoom((1499, 1502), (775, 780))
     panel.wait()
     diff = panel.session.diff

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 _SUMS = (aten.sum.dim_IntList, aten.mean.dim)
-_SOFTMAX = aten._softmax.default
+_SOFTMAX = (aten._softmax.default, aten.logsumexp.default)
 _EXACT = ("clone", "where", "masked_fill", "neg", "abs", "clamp", "maximum", "minimum", "relu")
 
 
@@ -58,13 +58,13 @@ class Jitter(Float64):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        rounds = torch.Tag.pointwise in func.tags or func in (*_SUMS, *_PRODUCTS, _SOFTMAX)
+        rounds = torch.Tag.pointwise in func.tags or func in (*_SUMS, *_PRODUCTS, *_SOFTMAX)
         if (
             rounds
             and getattr(result, "dtype", None) == torch.float64
             and func.__name__.partition(".")[0] not in _EXACT
         ):
-            is_count = (result == result.round()) & (func not in (*_SUMS, _SOFTMAX))  # An index?
+            is_count = (result == result.round()) & (func not in (*_SUMS, *_SOFTMAX))  # An index?
             result.copy_(result.where(is_count, jittered(result, self.size, self.random)))
         return result
 

@@ -36,7 +36,7 @@ def _figure(
         "plot_bgcolor": "rgba(0,0,0,0)",
         "modebar": {"bgcolor": "rgba(0,0,0,0)", "color": _INK},
     }
-    config = {"displayModeBar": False, "responsive": True, "doubleClick": False, "showTips": False}
+    config = {"displayModeBar": False, "doubleClick": False, "showTips": False}
     return {"data": traces, "layout": layout | more, "config": config}
 
 

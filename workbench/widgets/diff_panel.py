@@ -4,24 +4,24 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ipywidgets import HTML, Dropdown, VBox
+from ipywidgets import HTML, Dropdown
 
 from workbench.cases.recipe import Case
 from workbench.views import figures, html
-from workbench.widgets.parts import Grid, Panel, Plot, ZoomRelay, labelled, row
+from workbench.widgets.drawings import Grid, Plot, plotly_loader
+from workbench.widgets.parts import Panel, labelled, row
 
 _NEAR_ROWS, _NEAR_COLUMNS = 4, 12
 
 
 class DiffPanel(Panel):
     def build(self) -> Sequence[Any]:
-        self.grid, self.heatmap, self.histogram = Grid(), Plot(), Plot()
-        self.worst, self.caption, relay = HTML(), HTML(), ZoomRelay()
+        self.grid, self.heatmap, self.histogram = Grid(), Plot(self._on_drag), Plot()
+        self.worst, self.caption = HTML(), HTML()
         self.outputs = labelled(Dropdown, "Output", 220)
         self.histogram.layout = {"flex": "1 1 380px", "min_width": "0"}
         self.grid.observe(self.guarded(self._on_click), "selected")
         self.outputs.observe(self.guarded(self._on_output), "value")
-        relay.on_msg(lambda _, ranges, __: self.guarded(lambda: self._on_drag(**ranges))())
         self.on("grid", self._draw_grid)
         self.on("grid case", self._draw_selection)
         self.on("diff", self._draw_diff)
@@ -35,7 +35,7 @@ class DiffPanel(Panel):
             self.caption,
         )
         below = row(self.histogram, self.worst, align_items="flex-start")
-        return [self.grid, controls, VBox([self.heatmap, relay]), below]
+        return [self.grid, controls, self.heatmap, below, plotly_loader()]
 
     def select(self, case: str | Case) -> None:
         self.session.case = Case.parse(case)

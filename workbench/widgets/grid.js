@@ -4,30 +4,33 @@ const MARKS = { passed: "", failed: "×", skipped: "–" };
 export default {
   render({ model, el }) {
     el.className = "workbench-grid";
+    const select = () => {
+      for (const square of el.querySelectorAll("button")) {
+        square.setAttribute("aria-pressed", Number(square.value) === model.get("selected"));
+      }
+    };
     const draw = () => {
       el.replaceChildren();
       let row;
-      model.get("cases").forEach(({ group, status, title, index }) => {
+      for (const { group, status, title, index } of model.get("cases")) {
         if (row?.dataset.group !== group) {
-          const label = el.appendChild(document.createElement("span"));
-          label.textContent = group;
+          el.appendChild(document.createElement("span")).textContent = group;
           row = el.appendChild(document.createElement("div"));
           row.dataset.group = group;
         }
         const square = row.appendChild(document.createElement("button"));
-        square.className = status;
-        square.textContent = MARKS[status];
-        square.title = title;
+        Object.assign(square, { className: status, textContent: MARKS[status], title, value: index });
         square.setAttribute("aria-label", `${status}: ${title}`);
-        square.setAttribute("aria-pressed", index === model.get("selected"));
-        square.onclick = () => {
-          model.set("selected", index);
-          model.save_changes();
-        };
-      });
+      }
+      select();
     };
+    el.addEventListener("click", ({ target }) => {
+      if (!target.value) return;
+      model.set("selected", Number(target.value));
+      model.save_changes();
+    });
     model.on("change:cases", draw);
-    model.on("change:selected", draw);
+    model.on("change:selected", select);
     draw();
   },
 };

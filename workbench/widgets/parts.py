@@ -1,42 +1,15 @@
 """What the panels are built from."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-import anywidget
 import ipywidgets
-import traitlets
 
 from workbench.checking.report import CheckReport
 from workbench.errors import UsageError
 from workbench.tracebacks import describe
 from workbench.views import check_summary, html
-from workbench.views.figures import Figure
 from workbench.widgets.session import Session
-
-_HERE = Path(__file__).parent
-
-
-class Grid(anywidget.AnyWidget):
-    _esm = (_HERE / "grid.js").read_text(encoding="utf-8")
-    _css = (_HERE / "grid.css").read_text(encoding="utf-8")
-    cases: Any = traitlets.List().tag(sync=True)
-    selected = traitlets.Int(-1).tag(sync=True)
-
-
-class ZoomRelay(anywidget.AnyWidget):
-    _esm = (_HERE / "zoom.js").read_text(encoding="utf-8")
-
-
-class Plot(ipywidgets.Output):
-    """Drawn by the page's own copy of plotly.js. A FigureWidget would send 5 MB of it each time."""
-
-    def show(self, figure: Figure | None) -> None:
-        data = {"application/vnd.plotly.v1+json": figure}
-        self.outputs = ({"output_type": "display_data", "data": data, "metadata": {}},) * bool(
-            figure
-        )
 
 
 def row(*children: Any, **layout: Any) -> Any:

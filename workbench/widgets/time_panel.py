@@ -10,7 +10,8 @@ from ipywidgets import HTML, BoundedIntText, Text
 from workbench.errors import UsageError
 from workbench.timing.tuning import TuneReport, tune
 from workbench.views import figures, html
-from workbench.widgets.parts import Panel, Plot, labelled, row
+from workbench.widgets.drawings import Plot, plotly_loader
+from workbench.widgets.parts import Panel, labelled, row
 
 
 class TimePanel(Panel):
@@ -18,7 +19,7 @@ class TimePanel(Panel):
         self.table, self.details, self.plots = HTML(), HTML(), (Plot(), Plot())
         self.on("timing", self._draw)
         self.session.want("timing")
-        return [self.plots[0], self.table, self.plots[1], self.details]
+        return [self.plots[0], self.table, self.plots[1], self.details, plotly_loader()]
 
     def _draw(self) -> None:
         timing = self.session.timing
