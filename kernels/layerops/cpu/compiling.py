@@ -1,15 +1,16 @@
 """Compiles CPU kernels, through Numba's disk cache."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
-import torch
 from numba import types
 from numba.extending import register_jitable
+from torch import Tensor
 
 from layerops.cpu.pointers import read
 from layerops.cpu.vectors import FORMATS
@@ -17,7 +18,10 @@ from layerops.cpu.vectors import FORMATS
 # The cache watches only a kernel's own file, so the shared code's digest goes into its name.
 _SHARED = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _SHARED_DIGEST = hashlib.sha256(_SHARED).hexdigest()[:8]
+_IS_FORKED = len(FORMATS) ** 2  # The slot after the kernels'.
 _alive: list[Any] = []
+# Inlined before types are inferred, so that a format stays a constant inside it.
+inlined = numba.njit(inline="always")
 
 
 def _compile(decorator: Any, function: Any, variant: str, signature: Any, **options: Any) -> Any:
@@ -38,24 +42,37 @@ class Variants:
 
     def __init__(self, name: str, define: Callable[[int, int], Callable[..., None]]) -> None:
         self._name, self._define = name, define
-        self._addresses = np.zeros((len(FORMATS), len(FORMATS)), np.int64)
-        self.table: int = self._addresses.ctypes.data
+        self._slots = np.zeros(_IS_FORKED + 1, np.int64)
+        self.table: int = self._slots.ctypes.data
+        os.register_at_fork(after_in_child=lambda: self._slots.put(_IS_FORKED, 1))
 
-    def compile(self, first: torch.dtype, second: torch.dtype) -> None:
-        formats = FORMATS[first], FORMATS[second]
-        if not self._addresses[formats]:
-            variant, signature = (
-                f"_{self._name}{formats[0]}{formats[1]}",
-                types.void(*[types.int64] * 3),
-            )
-            kernel = _compile(numba.cfunc, self._define(*formats), variant, signature)
-            self._addresses[formats] = kernel.address
+    def run(self, attempt: Callable[..., Any], first: Tensor, second: Tensor, *args: Any) -> Any:
+        """`attempt(*args)` on valid arguments: compiled for these dtypes, and packed if need be."""
+        formats = FORMATS[first.dtype], FORMATS[second.dtype]
+        if not self._slots[slot := len(FORMATS) * formats[0] + formats[1]]:
+            variant, signature = f"_{self._name}{slot}", types.void(*[types.int64] * 3)
+            self._slots[slot] = _compile(numba.cfunc, self._define(*formats), variant, signature).address
+        if (result := attempt(*args)) is None:
+            result = attempt(*(_packed(arg) if isinstance(arg, Tensor) else arg for arg in args))
+        assert result is not None
+        return result
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    """Unlike `contiguous`, this also mends the stride of a dimension of size one."""
+    tensor = tensor.contiguous()
+    return tensor.as_strided([tensor.numel()], [1]).view(tensor.shape)
 
 
 @register_jitable
 def variant(table: int, first_format: int, second_format: int) -> int:
     """The kernel's address, or zero if it is not compiled yet."""
     return read(table + 8 * (3 * first_format + second_format), types.int64)
+
+
+@register_jitable
+def is_forked(table: int) -> bool:
+    return read(table + 8 * _IS_FORKED, types.int64) != 0
 
 
 def compile_entry(function: Callable[..., bool], *parameters: Any) -> Callable[..., bool]:

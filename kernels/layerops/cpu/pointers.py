@@ -36,3 +36,12 @@ def call_kernel(typer: Any, address: Any, first: Any, end: Any, arguments: Any) 
         builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
 
     return types.void(*[types.int64] * 4), emit
+
+
+@intrinsic
+def copy_bytes(typer: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+
+    return types.void(*[types.int64] * 3), emit

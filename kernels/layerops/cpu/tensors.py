@@ -10,15 +10,19 @@ from numba.extending import register_jitable
 
 from layerops.cpu import libtorch
 from layerops.cpu.pointers import on_stack, read
-from layerops.cpu.vectors import BFLOAT16, FLOAT16, FLOAT32
 
+# `sizes` and `strides` are the addresses of arrays. `format` is a float format, or one of these.
+Geometry = namedtuple("Geometry", ["address", "format", "itemsize", "rank", "sizes", "strides"])
+INT32, INT64 = 3, 4
 Rows = namedtuple("Rows", ["address", "format", "itemsize", "rank", "height", "width", "stride"])
 
 _CPU = libtorch.library.aoti_torch_device_type_cpu()
 _STRIDED = libtorch.library.aoti_torch_layout_strided()
-_FLOAT32, _FLOAT16, _BFLOAT16 = (
-    libtorch.library[f"aoti_torch_dtype_{name}"]() for name in ("float32", "float16", "bfloat16")
+_DTYPES = tuple(
+    libtorch.library[f"aoti_torch_dtype_{name}"]()
+    for name in ("float32", "float16", "bfloat16", "int32", "int64")  # By format.
 )
+_ITEMSIZES = (4, 2, 2, 4, 8)
 _device, _layout, _dtype, _rank, _sizes, _strides, _data = (
     libtorch.function(f"aoti_torch_get_{name}", 2)
     for name in ("device_type", "layout", "dtype", "dim", "sizes", "strides", "data_ptr")
@@ -26,33 +30,49 @@ _device, _layout, _dtype, _rank, _sizes, _strides, _data = (
 
 
 @register_jitable
-def rows_of(implementation: int) -> Rows:
-    """The tensor whose `_cdata` this is, as evenly spaced, packed rows of floats in CPU memory.
-
-    The address is zero for any other tensor, and for an empty one.
-    """
-    refused = Rows(0, 0, 0, 0, 0, 0, 0)
+def geometry_of(implementation: int) -> Geometry:
+    """Of the tensor whose `_cdata` this is. All zeros unless it is one that our kernels can read."""
+    refused = Geometry(0, 0, 0, 0, 0, 0)
     handle = on_stack(implementation)  # An at::Tensor is one pointer to its implementation.
     answer = on_stack(0)
     if _device(handle, answer) or read(answer, int32) != _CPU:
         return refused
-    if _layout(handle, answer) or read(answer, int32) != _STRIDED:
+    if _layout(handle, answer) or read(answer, int32) != _STRIDED or _dtype(handle, answer):
         return refused
-    dtype = -1 if _dtype(handle, answer) else read(answer, int32)
-    if dtype != _FLOAT32 and dtype != _FLOAT16 and dtype != _BFLOAT16:
-        return refused
-    format = FLOAT32 if dtype == _FLOAT32 else FLOAT16 if dtype == _FLOAT16 else BFLOAT16
+    format = 0
+    while format < len(_DTYPES) and _DTYPES[format] != read(answer, int32):
+        format += 1
     rank, sizes, strides = on_stack(0), on_stack(0), on_stack(0)
-    if _rank(handle, rank) or _sizes(handle, sizes) or _strides(handle, strides):
+    if format == len(_DTYPES) or _rank(handle, rank) or read(rank, int64) == 0:
+        return refused
+    if _sizes(handle, sizes) or _strides(handle, strides) or _data(handle, answer):
         return refused
     rank, sizes, strides = read(rank, int64), read(sizes, int64), read(strides, int64)
-    if rank == 0 or read(strides + 8 * (rank - 1), int64) != 1 or _data(handle, answer):
-        return refused
+    return Geometry(read(answer, int64), format, _ITEMSIZES[format], rank, sizes, strides)
 
-    height = 1
-    stride = width = read(sizes + 8 * (rank - 1), int64)
-    for dim in range(rank - 2, -1, -1):
-        size, step = read(sizes + 8 * dim, int64), read(strides + 8 * dim, int64)
+
+@register_jitable
+def size_of(tensor: Geometry, dim: int) -> int:
+    return read(tensor.sizes + 8 * dim, int64)
+
+
+@register_jitable
+def stride_of(tensor: Geometry, dim: int) -> int:
+    """In bytes."""
+    return read(tensor.strides + 8 * dim, int64) * tensor.itemsize
+
+
+@register_jitable
+def rows_of(implementation: int) -> Rows:
+    """The tensor as evenly spaced, packed rows of floats. All zeros for any other, or an empty one."""
+    refused, tensor = Rows(0, 0, 0, 0, 0, 0, 0), geometry_of(implementation)
+    last = tensor.rank - 1
+    if not tensor.address or tensor.format >= INT32 or stride_of(tensor, last) != tensor.itemsize:
+        return refused
+    height, width = 1, size_of(tensor, last)
+    stride = width * tensor.itemsize
+    for dim in range(last - 1, -1, -1):
+        size, step = size_of(tensor, dim), stride_of(tensor, dim)
         if size != 1 and height == 1:
             stride = step
         elif size != 1 and step != stride * height:
@@ -60,5 +80,20 @@ def rows_of(implementation: int) -> Rows:
         height *= size
     if height * width == 0:
         return refused
-    itemsize = 4 if format == FLOAT32 else 2
-    return Rows(read(answer, int64), format, itemsize, rank, height, width, stride)
+    return Rows(tensor.address, tensor.format, tensor.itemsize, tensor.rank, height, width, stride)
+
+
+@register_jitable
+def is_packed(rows: Rows) -> bool:
+    return rows.address != 0 and rows.stride == rows.width * rows.itemsize
+
+
+@register_jitable
+def have_one_shape(first_id: int, second_id: int) -> bool:
+    first, second = geometry_of(first_id), geometry_of(second_id)
+    if first.rank != second.rank or first.format != second.format:
+        return False
+    for dim in range(first.rank):  # noqa: SIM110  # Numba has no generator expressions.
+        if size_of(first, dim) != size_of(second, dim):
+            return False
+    return True

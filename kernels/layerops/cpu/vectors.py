@@ -48,6 +48,11 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(list(lanes)))
 
 
+def _spread(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(_FLOATS(None), scalar, _I32(0))
+    return _shuffle(builder, first, first, [0] * LANES)
+
+
 def _halves(builder: Any, value: Any) -> list[Any]:
     half = value.type.count // 2
     return [_shuffle(builder, value, value, range(at, at + half)) for at in (0, half)]
@@ -127,8 +132,7 @@ def store(typer: Any, format: Any, address: Any, index: Any, count: Any, value: 
 @intrinsic
 def splat(typer: Any, scalar: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(_FLOATS(None), args[0], _I32(0))
-        return _shuffle(builder, first, first, [0] * LANES)
+        return _spread(builder, args[0])
 
     return vector(types.float32), emit
 
@@ -146,20 +150,64 @@ def total(typer: Any, value: Any) -> Any:
     return types.float32(vector), emit
 
 
-def _define_operator(operators: tuple[Callable[..., Any], ...], instruction: str) -> None:
+def _of_two(emit_lanes: Callable[[Any, Any, Any], Any]) -> Any:
+    """An intrinsic of two vectors. A number stands for a vector of it."""
+
     @intrinsic
     def apply(typer: Any, left: Any, right: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return getattr(builder, instruction)(*args, flags=["contract"])
+            lanes = (a if a.type == _FLOATS else _spread(builder, a) for a in args)
+            return emit_lanes(builder, *lanes)
 
-        return vector(vector, vector), emit
+        return vector(*(each if each == vector else types.float32 for each in (left, right))), emit
+
+    return apply
+
+
+def _define_operator(operators: tuple[Callable[..., Any], ...], instruction: str) -> None:
+    apply = _of_two(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
 
     def implement(left, right):  # type: ignore[no-untyped-def]  # Numba matches it to the lambda
-        return (lambda left, right: apply(left, right)) if left == right == vector else None
+        return (lambda left, right: apply(left, right)) if vector in (left, right) else None
 
     for each in operators:
         overload(each)(implement)
 
 
 _define_operator((operator.add, operator.iadd), "fadd")
+_define_operator((operator.sub,), "fsub")
 _define_operator((operator.mul, operator.imul), "fmul")
+_define_operator((operator.truediv,), "fdiv")
+
+# at_most(value, bound) and at_least(value, bound) keep a NaN.
+at_most = _of_two(lambda b, value, bound: b.select(b.fcmp_ordered("<", bound, value), bound, value))
+at_least = _of_two(lambda b, value, bound: b.select(b.fcmp_ordered(">", bound, value), bound, value))
+# The first times 2 to the power of the low bits of the second, less 127.
+scaled_by_low_bits = _of_two(
+    lambda b, value, bits: b.fmul(value, b.bitcast(b.shl(b.bitcast(bits, _WORDS), _WORDS(23)), _FLOATS))
+)
+
+
+def _pair_shuffle(lanes_for: Callable[[int], list[int]]) -> Any:
+    @intrinsic(prefer_literal=True)
+    def apply(typer: Any, format: Any, first: Any, second: Any) -> Any:
+        lanes = lanes_for(format.literal_value)
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            halves = [_shuffle(builder, *args[1:], part) for part in (lanes[:LANES], lanes[LANES:])]
+            return context.make_tuple(builder, signature.return_type, halves)
+
+        return types.UniTuple(vector, 2)(format, vector, vector), emit
+
+    return apply
+
+
+def _unzipping(format: int) -> list[int]:
+    order = _INTERLEAVED if format == BFLOAT16 else list(range(LANES))
+    lane_of_element = [*order, *(LANES + lane for lane in order)]
+    return lane_of_element[0::2] + lane_of_element[1::2]
+
+
+# unzip(format, first, second): the even and the odd elements of two loads, each in plain order.
+unzip = _pair_shuffle(_unzipping)
+rezip = _pair_shuffle(lambda format: [_unzipping(format).index(at) for at in range(2 * LANES)])

@@ -1,0 +1,97 @@
+"""The Triton kernel of every norm: one program a row."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from layerops.gpu.rows import as_rows
+
+# A wider row would spill from the registers, so it is read again, in blocks.
+_WIDEST_BLOCK = 8192
+
+
+@triton.jit
+def _read(X: tl.tensor, Residual: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    x = tl.load(X + columns, mask=columns < width, other=0.0).to(tl.float32)
+    if Residual is not None:
+        x += tl.load(Residual + columns, mask=columns < width, other=0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def norm_kernel(
+    X: tl.tensor,
+    Residual: tl.tensor,
+    W: tl.tensor,
+    Bias: tl.tensor,
+    Out: tl.tensor,
+    Sums: tl.tensor,
+    stride: tl.tensor,
+    residual_stride: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    ADDS_ONE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ONE_BLOCK: tl.constexpr,
+) -> None:
+    """With a bias it is LayerNorm, and subtracts the mean. A row of one block is read once."""
+    row = tl.program_id(0).to(tl.int64)  # Offsets pass 2**31 in long contexts.
+    X += row * stride
+    if Residual is not None:
+        Residual += row * residual_stride
+    lanes = tl.arange(0, BLOCK)
+    end = BLOCK if ONE_BLOCK else width
+    only = _read(X, Residual, lanes, width) if ONE_BLOCK else None
+
+    mean = 0.0
+    if Bias is not None:
+        total = tl.zeros([BLOCK], tl.float32)
+        for start in range(0, end, BLOCK):
+            total += only if ONE_BLOCK else _read(X, Residual, start + lanes, width)
+        mean = tl.sum(total) / width
+    squares = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, end, BLOCK):
+        x = only if ONE_BLOCK else _read(X, Residual, start + lanes, width)
+        if Bias is not None:
+            x = tl.where(start + lanes < width, x - mean, 0.0)
+        squares += x * x
+    scale = tl.rsqrt(tl.sum(squares) / width + tl.cast(eps, tl.float32))
+
+    for start in range(0, end, BLOCK):
+        columns = start + lanes
+        inside = columns < width
+        x = only if ONE_BLOCK else _read(X, Residual, columns, width)
+        weight = tl.load(W + columns, mask=inside).to(tl.float32)
+        y = (x - mean) * scale * (1 + weight if ADDS_ONE else weight)
+        if Bias is not None:
+            y += tl.load(Bias + columns, mask=inside).to(tl.float32)
+        if Residual is not None:
+            tl.store(Sums + row * width + columns, x, mask=inside)
+        tl.store(Out + row * width + columns, y, mask=inside)
+
+
+def norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    warps: int | None,
+    residual: Tensor | None = None,
+    sums: Tensor | None = None,
+    bias: Tensor | None = None,
+    adds_one: bool = False,
+) -> Tensor:
+    out = x.new_empty(x.shape)
+    if x.numel() == 0:
+        return out
+    rows, width = as_rows(x), x.shape[-1]
+    residual = None if residual is None else as_rows(residual)
+    block = min(max(triton.next_power_of_2(width), 64), _WIDEST_BLOCK)
+    with torch.cuda.device(x.device):
+        norm_kernel[(len(rows),)](
+            *(rows, residual, weight.contiguous(), None if bias is None else bias.contiguous()),
+            *(out, sums, rows.stride(0), 0 if residual is None else residual.stride(0)),
+            *(width, float(eps), adds_one, block, width <= block),
+            num_warps=warps or min(max(block // 512, 1), 16),
+        )
+    return out
