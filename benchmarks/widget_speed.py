@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import psutil
+
 from browser import Notebook, opened, write_notebook
 
 KERNEL = """%%kernel rms_norm
@@ -60,11 +61,16 @@ def lab_speed(folder: Path) -> None:
             notebook.run(cell)
         bare = float(cells[2].locator(".jp-OutputArea-output").text_content() or "")
         in_a_cell = statistics.median(
-            stopwatch(notebook, 4, f"document.querySelector('.jp-Notebook').textContent.includes('True {n}')", source)
+            stopwatch(
+                notebook,
+                4,
+                f"document.querySelector('.jp-Notebook').textContent.includes('True {n}')",
+                source,
+            )
             for n in range(7)
             for source in [f'print(workbench.check("rms_norm", mine_0).passed, {n})']
         )
-        plots = "[...document.querySelectorAll('.hm')].filter(map => map.getClientRects().length).length"
+        plots = "[...document.querySelectorAll('.hm')].filter(e => e.getClientRects()[0]).length"
         print(f"Lab, to its first heatmap: {stopwatch(notebook, 3, f'{plots} >= 1'):.2f} s")
         print(f"  {notebook.received / 1e6:.2f} MB received so far")
         lab.rests()
@@ -87,7 +93,8 @@ def lab_speed(folder: Path) -> None:
                 heap = devtools.send("Runtime.getHeapUsage")["usedSize"] / 2**20
                 nodes = devtools.send("Memory.getDOMCounters")["nodes"]
                 print(
-                    f"{edit} edits: page {heap:.0f} MB, {nodes} nodes; kernel {megabytes(kernel):.0f} MB"
+                    f"{edit} edits: page {heap:.0f} MB, {nodes} nodes; "
+                    f"kernel {megabytes(kernel):.0f} MB"
                 )
         print(f"bare check: {bare:.3f} s; run in a cell, to the screen: {in_a_cell:.3f} s")
         for when, some in (("at rest", times[:10]), ("while it is timing", times[10:])):

@@ -13,6 +13,8 @@ _HOMES = {
     "bench": "timing.api",
     "BenchReport": "timing.report",
     "diff": "checking.diff",
+    "coverage": "checking.coverage",
+    "export_case": "checking.script",
     "tune": "timing.tuning",
     "promote": "shipping.promotion",
     "History": "history",

@@ -4,35 +4,55 @@ import argparse
 import contextlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import workbench
-from workbench.errors import UsageError
+from workbench.errors import CouldNotRun, UsageError
 
 _EXIT_STATUS = {"passed": 0, "failed": 1, "could_not_run": 2}
-
-
-def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
-    parser = commands.add_parser(name, help=purpose, description=purpose)
-    add = parser.add_argument
-    add("op", help="an op's name, or your own reference as file.py:function")
-    add("candidate", nargs="?", default="production", help="file.py:function or an implementation")
-    add("--target", help="cpu, cuda, rocm, meta, fake:cuda, fake:rocm, fake:hpu, fake:spyre")
-    add("--example", metavar="FILE.py:FUNCTION", help="returns the arguments of your own reference")
-    add("--timeout", type=float, default=60, metavar="SECONDS", help="for one call (default: 60)")
-    add("--json", action="store_true", help="print the report as JSON")
-    if name != "promote":
-        add("--dtype", dest="dtypes", action="append", metavar="DTYPE", help="may repeat")
-        add(
-            "--case",
-            dest="cases",
-            action="append",
-            metavar="CASE",
-            help="as 'bf16 rows=4'; may repeat",
-        )
-        add("--html", metavar="FILE", help="also save the report as one offline page")
-    return parser
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "op": {"help": "an op's name, or your own reference as file.py:function"},
+    "candidate": {"nargs": "?", "default": "production", "help": "file.py:function, or by name"},
+    "ops": {"nargs": "*", "help": "default: all"},
+    "case": {"help": "as 'bf16 rows=4 width=1000'"},
+    "path": {"help": "the script to write"},
+    "--target": {"help": "cpu, cuda, rocm, meta, fake:cuda, fake:rocm, fake:hpu or fake:spyre"},
+    "--example": {"metavar": "FILE.py:FUNCTION", "help": "returns your reference's arguments"},
+    "--timeout": {"type": float, "default": 60, "help": "seconds for one call (default: 60)"},
+    "--json": {"action": "store_true", "help": "print the report as JSON"},
+    "--html": {"metavar": "FILE", "help": "also save the report as one offline page"},
+    "--dtype": {"dest": "dtypes", "action": "append", "help": "may repeat"},
+    "--case": {"dest": "cases", "action": "append", "help": "as 'bf16 rows=4'; may repeat"},
+    "--backward": {"action": "store_true", "help": "judge its gradients too"},
+    "--compile": {"action": "store_true", "help": "also compile, export and opcheck it"},
+    "--seed": {"type": int},
+    "--exhaustive": {"action": "store_true", "help": "on a fake GPU, compile every variant"},
+    "--keep-going": {"action": "store_true", "help": "do not stop at the first failure"},
+    "--peer": {"dest": "peers", "action": "append", "help": "may repeat"},
+    "--between-matmuls": {"action": "store_true", "help": "time each call after a matmul"},
+    "--into": {"metavar": "PACKAGE", "help": "one that has a layerops.kernels entry point"},
+    "--yes": {"action": "store_true", "help": "write without asking"},
+    "--on": {"dest": "targets", "action": "append", "help": "a target; may repeat"},
+    "--only": {"action": "append", "help": "an implementation; may repeat"},
+}
+_SUBJECT = "op candidate --target --example --timeout --json"
+_COMMANDS = {
+    "check": (
+        "judge a kernel against the reference",
+        f"{_SUBJECT} --html --dtype --case --backward --compile --seed --exhaustive --keep-going",
+    ),
+    "bench": (
+        "time a kernel beside its peers; the op 'all' is every op with a tuned kernel",
+        f"{_SUBJECT} --html --dtype --case --peer --between-matmuls",
+    ),
+    "promote": ("check a kernel, and write it to production", f"{_SUBJECT} --into --yes"),
+    "coverage": ("check every op's every implementation", "ops --on --only --case --json"),
+    "export-case": (
+        "write one case as a script for ncu or compute-sanitizer",
+        "op candidate case path --target --example",
+    ),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,31 +62,16 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 passed, 1 failed, 2 could not run.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    add = _add_command(commands, "check", "judge a kernel against the reference").add_argument
-    add("--backward", action="store_true", help="judge its gradients too")
-    add("--seed", type=int)
-    add("--exhaustive", action="store_true", help="on a fake GPU, compile every variant")
-    add("--keep-going", action="store_true", help="do not stop at the first failure")
-    add = _add_command(commands, "bench", "time a kernel beside its peers").add_argument
-    add("--peer", dest="peers", action="append", metavar="PEER", help="may repeat")
-    add = _add_command(
-        commands, "promote", "check a kernel and write it to production"
-    ).add_argument
-    add("--into", metavar="PACKAGE", help="one that has a layerops.kernels entry point")
-    add(
-        "--yes", dest="confirm", action="store_const", const=_agree, default=_ask, help="do not ask"
-    )
+    for name, (purpose, options) in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        for option in options.split():
+            command.add_argument(option, **_OPTIONS[option])
     return parser
 
 
-def _agree(diff: str) -> bool:
-    print(f"\n{diff}")
-    return True
-
-
-def _ask(diff: str) -> bool:
-    print(f"\n{diff}\nWrite these files? [y/N] ", end="", flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+def _confirm(diff: str, has_agreed: bool) -> bool:
+    print(f"\n{diff}" + "\nWrite these files? [y/N] " * (not has_agreed), end="", flush=True)
+    return has_agreed or sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _show_progress(report: Any) -> None:
@@ -74,28 +79,50 @@ def _show_progress(report: Any) -> None:
     print(f"\r{done}/{report.planned}", end="", file=sys.stderr, flush=True)
 
 
+def _reports(command: str, options: dict[str, Any]) -> Iterator[Any]:
+    if command == "promote":
+        has_agreed = options.pop("yes")
+        options["confirm"] = lambda diff: _confirm(diff, has_agreed)
+    calls = [options]
+    if command == "bench" and options["op"] == "all":
+        from workbench.checking.coverage import implementations
+
+        calls = [
+            options | {"op": op} for op, names in implementations().items() if "numba" in names
+        ]
+    progress = _show_progress if sys.stderr.isatty() else None
+    for call in calls:
+        with contextlib.redirect_stdout(sys.stderr):  # A candidate's prints must not spoil JSON.
+            report = getattr(workbench, command)(**call, on_result=progress)
+        if progress:
+            print("\r\033[K", end="", file=sys.stderr)
+        yield report
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
-    command, as_json = options.pop("command"), options.pop("json")
-    page = options.pop("html", None)
-    progress = _show_progress if sys.stderr.isatty() else None
+    command, as_json, page = (options.pop(name, None) for name in ("command", "json", "html"))
     sys.path.insert(0, "")
+    reports = []
     try:
-        with contextlib.redirect_stdout(
-            sys.stderr
-        ):  # A candidate's prints must not spoil the JSON.
-            report = getattr(workbench, command)(**options, on_result=progress)
+        if command == "export-case":
+            print(f"Wrote {workbench.export_case(**options)}")
+            return 0
+        for report in _reports(command, options):
+            reports.append(report)
+            if not as_json:
+                print(report, flush=True)
         if page:
-            workbench.save_html(page, report)
-    except UsageError as error:
+            workbench.save_html(page, *reports)
+    except (UsageError, CouldNotRun) as error:
         if as_json:
             print(json.dumps({"status": "could_not_run", "passed": False, "reason": str(error)}))
         print(f"workbench: {error}", file=sys.stderr)
         return _EXIT_STATUS["could_not_run"]
     except KeyboardInterrupt:
         return 130
-    finally:
-        if progress:
-            print("\r\033[K", end="", file=sys.stderr)
-    print(report.to_json() if as_json else report)
-    return _EXIT_STATUS[report.status]
+    if as_json:
+        plain = [report.to_dict() for report in reports]
+        print(json.dumps(plain if len(plain) > 1 else plain[0], indent=2))
+    statuses = {_EXIT_STATUS[report.status] for report in reports}
+    return 1 if 1 in statuses else max(statuses)

@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
+from layerops import nn
+from layerops.dispatch.compiled import compilations
 from layerops.dispatch.entry import public_function
 from layerops.dispatch.limits import kernel
 from layerops.dispatch.op import Unsupported
 from layerops.dispatch.own_layers import own_layer
 from layerops.dispatch.registry import OPS, use
 from layerops.dispatch.scope import record
+from layerops.dispatch.warming import warm_up
 
 globals().update({name: public_function(op) for name, op in OPS.items()})
 
-__all__ = ["Unsupported", "kernel", "record", "use"]
+__all__ = ["Unsupported", "compilations", "kernel", "nn", "record", "use", "warm_up"]
 __all__ += OPS
 
 

@@ -27,11 +27,18 @@ class Dim:
 
 ROWS = Dim(19, (0, 1, 2, 3, 8, 16, 33, 64, 129, 1025, 70_000), is_batch=True)
 WIDTH = Dim(576, (1, 2, 3, 8, 31, 64, 100, 129, 768, 1024, 2049, 4096, 5120, 8192, 8193, 32_771))
-TIMED_ROWS = tuple(
-    {"rows": rows, "width": width}
-    for rows in (1, 16, 128, 1024, 8192)
-    for width in (576, 4096, 8192)
-)
+
+
+def timed_rows(*widths: int) -> tuple[dict[str, int], ...]:
+    """From one row to 8192, or to as many as keep a tensor within 2**26 elements."""
+    return tuple(
+        {"rows": min(rows, 2 ** (2**26 // width).bit_length() // 2), "width": width}
+        for rows in (1, 16, 128, 1024, 8192)
+        for width in widths
+    )
+
+
+TIMED_ROWS = timed_rows(576, 1001, 4096, 8192)
 
 
 class Cost(NamedTuple):
@@ -80,12 +87,18 @@ class Spec:
     allows: Callable[..., bool] = lambda **settings: True
     # How many of the first arguments share free leading dimensions with the outputs.
     rowwise: int = 0
+    # How many of the first arguments have the batch as their first dimension, if not those.
+    with_batch: int = 0
     # Other places where sound kernels round. Their error counts beside the reference's.
     roundings: tuple[Callable[..., Any], ...] = ()
     # The op without its mask: a NaN that reaches only this result may or may not reach the op's.
     unmasked: Callable[..., Any] | None = None
     # torch's own fused op: a peer in timings.
     aten: Callable[..., Any] | None = None
+
+    @property
+    def batched(self) -> int:
+        return self.rowwise or self.with_batch
 
     @property
     def name(self) -> str:

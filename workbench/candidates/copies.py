@@ -1,16 +1,19 @@
 """An implementation's source as a module that stands alone, to start a new kernel from."""
 
 import inspect
-import sys
+import re
+from importlib import import_module
+from types import ModuleType
 
+from layerops.dispatch.registry import OPS
 from workbench.candidates.freezing import from_reach
 from workbench.candidates.reach import Reach
 from workbench.checking.subject import op_problem
 from workbench.errors import UsageError
 
 
-def implementations(op: str, *_: object) -> tuple[str, ...]:
-    return op_problem(op).op.names
+def implementations_of(ops: tuple[str, ...] | None, *_: object) -> dict[str, tuple[str, ...]]:
+    return {op: op_problem(op).op.names for op in ops or OPS}
 
 
 def source_of(request: tuple[str, str], *_: object) -> str:
@@ -19,7 +22,18 @@ def source_of(request: tuple[str, str], *_: object) -> str:
         choices = ", ".join(each for each in op.names if each != "compiled")
         raise UsageError(f"{name!r} has no source to copy; use one of {choices}")
     if name != "reference":
-        return inspect.getsource(sys.modules[function.__module__])
+        module = import_module(f"{op.package}.{'cpu' if name == 'numba' else 'gpu'}")
+        return _with_its_kernel(module)
     reach = Reach(function.__globals__)
     reach.add_name(op.spec.name)
     return from_reach(op.spec.name, reach).source or ""
+
+
+def _with_its_kernel(module: ModuleType) -> str:
+    """The norms keep their one kernel in a module apart, which the copy must hold to be edited."""
+    source = inspect.getsource(module)
+    if not (
+        shared := re.search(r"^from (layerops\.[cg]pu\.norms) import .*\n", source, re.MULTILINE)
+    ):
+        return source
+    return f"{inspect.getsource(import_module(shared[1]))}\n\n{source.replace(shared[0], '')}"

@@ -6,16 +6,21 @@ import inspect
 import linecache
 import pickle
 import sys
+import traceback
 import types
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
+
+import torch
 
 from workbench.candidates.snapshot import Snapshot
 from workbench.errors import CouldNotRun
 from workbench.tracebacks import describe, is_users_file
 
 _frozen: dict[str, str] = {}
+_libraries: list[Any] = []
+_TORCH = f"{torch.__path__[0]}/"
 _OWN_PATH = list(sys.path)
 _OWN_MODULES = set(sys.modules)
 
@@ -40,12 +45,26 @@ class _FrozenFinder:
 sys.meta_path.insert(sys.meta_path.index(PathFinder), _FrozenFinder)
 
 
+def _tracked_library(library: Any, *args: Any, **kwargs: Any) -> None:
+    """Notes what the user's code registers with torch, which refuses to define an op twice."""
+    _library_init(library, *args, **kwargs)
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    if is_users_file(next(name for name in files if not name.startswith(_TORCH))):
+        _libraries.append(library)
+
+
+_library_init = torch.library.Library.__init__
+torch.library.Library.__init__ = _tracked_library  # type: ignore[method-assign, assignment]
+
+
 def forget_user_code() -> None:
     """So that no job sees an earlier job's modules, or their state."""
     for name in sys.modules.keys() - _OWN_MODULES:
         spec = getattr(sys.modules[name], "__dict__", {}).get("__spec__")
         if isinstance(getattr(spec, "loader", None), _FrozenLoader):
             del sys.modules[name]
+    while _libraries:
+        _libraries.pop()._destroy()
     for filename in _frozen:
         linecache.cache.pop(filename, None)
     _frozen.clear()

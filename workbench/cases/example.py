@@ -171,12 +171,11 @@ class ExampleProblem(Problem):
         named = tree_unflatten([values[name] for name in self._names], self._structure)
         return tuple(named.pop(name) for name in self._positional), named
 
-    def call(self, function: Function, values: Mapping[str, Any]) -> Any:
-        args, kwargs = self.arguments(values)
-        if isinstance(function, Module) and self.shares_weights:
-            state = {n.removeprefix(_STATE): v for n, v in values.items() if n.startswith(_STATE)}
-            return torch.func.functional_call(function, state, args, kwargs)
-        return self.bound(function, values)(*args, **kwargs)
+    def _with_weights(self, function: Function, values: Mapping[str, Any]) -> Function:
+        if not (isinstance(function, Module) and self.shares_weights):
+            return self.bound(function, values)
+        state = {n.removeprefix(_STATE): v for n, v in values.items() if n.startswith(_STATE)}
+        return lambda *args, **kwargs: torch.func.functional_call(function, state, args, kwargs)
 
     def bound(self, function: Function, values: Mapping[str, Any]) -> Function:
         if not isinstance(function, Module):

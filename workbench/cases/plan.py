@@ -143,3 +143,15 @@ def plan(
     if not has_values:
         cases = [case.changed(values="normal", weights="usual", calls=1) for case in cases]
     return [case for case in dict.fromkeys(cases) if problem.allows(case)]
+
+
+def in_other_modes(
+    cases: Sequence[Case], dtypes: Sequence[str], modes: Sequence[str], backward: bool
+) -> list[Case]:
+    """The first case in each dtype, called each way. A schema may lie for one dtype or layout."""
+    firsts = [first for dtype in dtypes for first in [c for c in cases if c.dtype == dtype][:1]]
+    found = [case.changed(mode=mode) for mode in modes for case in firsts]
+    if "opcheck" in modes:
+        found += [case.changed(mode="opcheck", layout="transposed") for case in firsts[:1]]
+    found.sort(key=lambda case: modes.index(case.mode))
+    return [case for case in found if not (backward and case.mode == "exported")]

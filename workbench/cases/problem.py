@@ -12,7 +12,16 @@ from torch import Tensor
 from layerops.dispatch.op import Op, written_positions
 from layerops.spec import Dim
 from workbench.cases.maker import CaseMaker, Inputs
-from workbench.cases.recipe import DTYPES, EXAMPLE, LAYOUTS, VALUES, WEIGHTS, Case
+from workbench.cases.recipe import (
+    DTYPES,
+    EXAMPLE,
+    GPU_MODES,
+    LAYOUTS,
+    TRACED_MODES,
+    VALUES,
+    WEIGHTS,
+    Case,
+)
 from workbench.errors import UsageError
 
 Function = Callable[..., Any]
@@ -47,9 +56,16 @@ class Problem(ABC):
     def declared_writes(self, function: Function) -> tuple[str, ...]:
         """The names of the inputs that `function` says it overwrites."""
 
-    def call(self, function: Function, values: Mapping[str, Any]) -> Any:
+    def call(
+        self, function: Function, values: Mapping[str, Any], caller: Function | None = None
+    ) -> Any:
+        """`caller(function, *args, **kwargs)` makes the call, if it is not to be a plain one."""
         args, kwargs = self.arguments(values)
-        return function(*args, **kwargs)
+        function = self._with_weights(function, values)
+        return caller(function, *args, **kwargs) if caller else function(*args, **kwargs)
+
+    def _with_weights(self, function: Function, values: Mapping[str, Any]) -> Function:
+        return self.bound(function, values)
 
     def bound(self, function: Function, values: Mapping[str, Any]) -> Function:
         """`function`, ready to take just the `arguments`, with none of `call`'s overhead."""
@@ -93,6 +109,7 @@ class Problem(ABC):
             ("values", VALUES + own),
             ("weights", WEIGHTS + own),
             ("layout", LAYOUTS),
+            ("mode", ("eager", *TRACED_MODES, *GPU_MODES)),
         ):
             if (value := getattr(partial, name)) not in known:
                 raise UsageError(f"unknown {name} {value!r}; use one of {', '.join(known)}")

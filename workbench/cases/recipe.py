@@ -14,6 +14,7 @@ LAYOUTS = (
     *("contiguous", "sliced", "transposed", "permuted", "strided", "unaligned", "broadcast"),
     *("mixed", "far_apart"),
 )
+TRACED_MODES, GPU_MODES = ("opcheck", "compiled", "exported"), ("stream", "graph")
 DTYPES = ("float32", "float16", "bfloat16")
 EXAMPLE = "example"  # As values or weights: those of the user's own example.
 
@@ -36,6 +37,7 @@ class Case:
     layout: str = "contiguous"
     rank: int = 2  # Of an input whose leading dimensions are free.
     calls: int = 1  # With 2, the same buffers are refilled and passed again.
+    mode: str = "eager"
     seed: int = 0
     config: int = 0  # Of an autotuned kernel on a fake GPU.
 

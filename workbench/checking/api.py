@@ -34,6 +34,7 @@ def check(
     example: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,
+    compile: bool = False,
     dtypes: Any = None,
     cases: Cases = None,
     seed: int | None = None,
@@ -48,6 +49,7 @@ def check(
     """Is `candidate` as close to the truth as the reference is, on every kind of input?
 
     `op` is an op's name, or your own reference with `example=` (and `kwargs=`) for one call of it.
+    `compile` also traces and exports it, and tests the ops that it registers with torch.library.
     The check stops at the first failure, unless told to `keep_going`. `timeout` is for one call.
     `on_result` gets the report so far after each case; `echo` passes on what the candidate prints.
     """
@@ -77,6 +79,7 @@ def check(
             exhaustive,
             keep_going,
             _program,
+            compile,
         )
         job = pool.Job(
             "workbench.checking.job:run", where, request, timeout, on_event, cancel, output

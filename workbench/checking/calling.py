@@ -34,6 +34,7 @@ def evaluate(
     inputs: Inputs,
     declared: Sequence[str] = (),
     backward: bool = False,
+    caller: Function | None = None,
 ) -> Outputs:
     """Its results, the inputs that the reference writes, and with `backward` the gradients."""
     values, leaves = dict(inputs.values), {}
@@ -46,7 +47,7 @@ def evaluate(
             ):  # Autograd forbids writing to a leaf.
                 values[name] = values[name].clone()
     with torch.set_grad_enabled(backward):
-        result = problem.call(function, values)
+        result = problem.call(function, values, caller)
     in_place_of_results = [name for name in declared if name not in problem.reference_writes]
     if result is None and in_place_of_results:
         written = [values[name] for name in in_place_of_results]

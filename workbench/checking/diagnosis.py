@@ -60,7 +60,7 @@ class _Pattern:
         self.rows = as_rows(output).double()
 
     def causes(self) -> Iterator[Cause]:
-        if "layout" in self.shrunk.passes_with or "rank" in self.shrunk.passes_with:
+        if self.shrunk.passes_with.keys() & {"layout", "rank", "mode"}:
             return  # Any pattern is only a symptom of reading the wrong elements.
         found = self._unwritten() or self._overflow() or self._tf32() or self._scale()
         yield from filter(None, (self._ignored_argument(), found, self._edge()))
@@ -148,6 +148,9 @@ class _Pattern:
 def _needs(trial: Trial, first: Attempt, shrunk: Shrunk) -> Iterator[Cause]:
     """What the failure depends on: the case passes when just that is changed."""
     case, smallest, passes = first.result.case, shrunk.smallest.result.case, shrunk.passes_with
+    if "mode" in passes:
+        yield Cause(f"mode={case.mode}", "the same case passes in a plain call")
+        return
     if "layout" in passes:
         yield _layout(trial, case)
     if "rank" in passes:

@@ -63,7 +63,7 @@ class Expectations:
 
     def of(self, case: Case) -> Expected:
         layout = "broadcast" if case.layout == "broadcast" else "contiguous"
-        case = dataclasses.replace(case, layout=layout, calls=1, config=0)
+        case = dataclasses.replace(case, layout=layout, calls=1, config=0, mode="eager")
         key = (self.problem.key, self.backward, self.tf32, case)
         if key not in _cache:
             expected = self._compute(case)

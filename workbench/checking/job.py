@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from workbench.cases.layouts import place_inputs
-from workbench.cases.plan import plan
-from workbench.cases.recipe import Case
+from workbench.cases.plan import in_other_modes, plan
+from workbench.cases.recipe import GPU_MODES, TRACED_MODES, Case
 from workbench.checking.comparing import describe_tensor
 from workbench.checking.consistency import consistency
 from workbench.checking.diagnosis import diagnose
@@ -70,6 +70,10 @@ class _Check:
                 cases += plan(problem, usable, request.seed, device.has_values, is_frugal)
         else:
             cases = problem.spelt_out(request.cases, dtypes, device.has_values)
+        modes = [*TRACED_MODES * request.compile]
+        if device.place.type == "cuda" and request.cases is None and not request.backward:
+            modes += GPU_MODES
+        cases += in_other_modes(cases, usable, modes, request.backward)
         channel.emit(Started(len(cases), device.describe(), VERSIONS))
 
         first = None

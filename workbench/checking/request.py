@@ -62,3 +62,4 @@ class CheckRequest:
     exhaustive: bool = False
     keep_going: bool = False
     program: tuple[int, ...] | None = None  # To debug.
+    compile: bool = False

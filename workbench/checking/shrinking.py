@@ -64,6 +64,8 @@ class _Shrinker:
 
 def shrink(trial: Trial, first: Attempt) -> Shrunk:
     shrinker, problem = _Shrinker(trial, first), trial.problem
+    if not shrinker.still_fails("mode", "eager"):  # Every further attempt would be a compilation.
+        return shrinker.shrunk
     for name in _PLAIN:
         shrinker.still_fails(name, getattr(Case(), name))
     for name, choices in problem.options.items():

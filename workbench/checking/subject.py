@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from workbench.cases.example import ExampleProblem
 from workbench.cases.maker import Inputs
 from workbench.cases.problem import Arguments, Function, OpProblem, Problem, signature_of
 from workbench.checking.expectations import study_reference
+from workbench.checking.modes import CALLERS
 from workbench.checking.request import Layer, as_arguments
 from workbench.checking.torch_settings import OwnSettings
 from workbench.devices.device import Device
@@ -42,6 +44,11 @@ class Subject:
         with self.settings.applied(poison), self.device.running():
             yield
 
+    def caller(self, mode: str) -> Function | None:
+        if mode not in CALLERS or not isinstance(self.function, Chosen):
+            return CALLERS.get(mode)
+        return functools.partial(self.function.through, CALLERS[mode])
+
     def obstacle(self, inputs: Inputs) -> str | None:
         """Why it declines these inputs, if it does."""
         args, kwargs = self.problem.arguments(inputs.values)
@@ -49,6 +56,22 @@ class Subject:
             return self.problem.op.obstacle(self.snapshot.name, args)
         supports = limits_of(self.function).supports
         return "outside its `supports`" if supports and not supports(*args, **kwargs) else None
+
+
+@dataclass
+class Chosen:
+    """An op's public function, with one implementation selected."""
+
+    op: str
+    name: str
+
+    def __call__(self, *args: Any) -> Any:
+        return self.through(operator.call, self, *args)
+
+    def through(self, caller: Function, _: Function, *args: Any) -> Any:
+        """The selection stays outside whatever `caller` traces."""
+        with layerops.use(**{self.op: self.name}):
+            return caller(getattr(layerops, self.op), *args)
 
 
 def implementation(problem: Problem | None, name: str, is_direct: bool = False) -> Function:
@@ -62,11 +85,7 @@ def implementation(problem: Problem | None, name: str, is_direct: bool = False) 
     except ValueError as error:
         raise UsageError(f"{error}, and a file's function is given as 'file.py:function'") from None
 
-    def chosen(*args: Any) -> Any:
-        with layerops.use(**{problem.name: name}):
-            return public(*args)
-
-    return problem.op.implementation(name) or chosen if is_direct else chosen
+    return problem.op.implementation(name) or public if is_direct else Chosen(problem.name, name)
 
 
 def _require_signature(problem: Problem, function: Function, name: str) -> None:

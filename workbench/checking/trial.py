@@ -10,7 +10,7 @@ from torch import Tensor
 from layerops.dispatch.limits import limits_of
 from workbench.cases.layouts import CannotAllocate, PlacedInputs, place_inputs, same_bits
 from workbench.cases.maker import Inputs
-from workbench.cases.recipe import Case, dtype_name
+from workbench.cases.recipe import GPU_MODES, TRACED_MODES, Case, dtype_name
 from workbench.cases.values import SPREAD
 from workbench.checking.calling import Outputs, evaluate
 from workbench.checking.comparing import compare, mismatch
@@ -18,7 +18,7 @@ from workbench.checking.expectations import Expectations, Expected, Rejected
 from workbench.checking.report import CaseResult
 from workbench.checking.rule import BIAS_ELEMENTS, BIAS_ROWS
 from workbench.checking.subject import Subject
-from workbench.errors import KernelFault
+from workbench.errors import CouldNotRun, KernelFault
 from workbench.tracebacks import describe
 from workbench.workers.channel import Channel
 
@@ -74,6 +74,12 @@ class Trial:
     def expect(self, case: Case) -> Expected:
         if self.device.lacks(getattr(torch, case.dtype)):
             raise _skipped(f"{self.device.target.name} has no {case.dtype}")
+        if case.mode in GPU_MODES and self.device.place.type != "cuda":
+            raise _skipped("streams and graphs need a real GPU")
+        if case.mode in TRACED_MODES and self.device.target.is_fake:
+            raise CouldNotRun(
+                f"{self.device.target.name} cannot trace or compile; use a real target"
+            )
         try:
             expected = self.expectations.of(case)
             if self.problem.is_example and case.layout != "contiguous":
@@ -109,12 +115,18 @@ class Trial:
         subject, device = self.subject, self.device
         self.channel.begin("running the candidate", case, is_candidate=True)
         device.config = case.config
+        poison = poison and case.layout != "far_apart" and case.mode == "eager"
         try:
-            with subject.running(poison and case.layout != "far_apart"), around or nullcontext():
+            with subject.running(poison), around or nullcontext():
                 if obstacle := subject.obstacle(placed.inputs):
                     raise _skipped(obstacle)
                 outputs = evaluate(
-                    self.problem, subject.function, placed.inputs, subject.writes, self.backward
+                    self.problem,
+                    subject.function,
+                    placed.inputs,
+                    subject.writes,
+                    self.backward,
+                    subject.caller(case.mode),
                 )
         except Ended:
             raise

@@ -23,7 +23,7 @@ def gather(request: CheckRequest, device: Device, channel: Channel) -> dict[str,
         facts["dtypes"].append(float_dtypes((*args, *kwargs.values())))
     if not isinstance(problem, ExampleProblem):
         return facts
-    if problem.name in (*layerops.__all__, "promoted", "dispatch", "ops", "cpu", "spec"):
+    if problem.name in (*layerops.__all__, "promoted", "dispatch", "ops", "cpu", "gpu", "spec"):
         raise UsageError(f"layerops already has a {problem.name}; rename your reference")
     if not any(isinstance(arg, torch.Tensor) for arg in (*args, *kwargs.values())):
         raise UsageError("a promoted layer takes its tensors as arguments, not inside containers")

@@ -30,6 +30,7 @@ def bench(
     cases: Cases = None,
     peers: str | Iterable[str] | None = None,
     most_elements: int | None = None,
+    between_matmuls: bool = False,
     timeout: float = pool.DEFAULT_TIMEOUT,
     on_result: Callable[[BenchReport], None] | None = None,
     cancel: threading.Event | None = None,
@@ -37,6 +38,7 @@ def bench(
 ) -> BenchReport:
     """Check `candidate`, then time it beside its peers. A fake target gives a bound, and no time.
 
+    `between_matmuls` times each call straight after a matrix product, as in a model.
     `most_elements` leaves out larger inputs. `verdict` is a check that you have already run.
     """
     where = targeting.resolve(target)
@@ -51,7 +53,13 @@ def bench(
         op, candidate = Layer.of(op, example, kwargs), freeze(candidate)
         chosen = None if peers is None else several(peers)
         request = BenchRequest(
-            op, candidate, parse_cases(cases), parse_dtypes(dtypes), chosen, most_elements
+            op,
+            candidate,
+            parse_cases(cases),
+            parse_dtypes(dtypes),
+            chosen,
+            most_elements,
+            between_matmuls,
         )
         first_call = None if where.is_fake else run("first_call")
     if verdict is None:

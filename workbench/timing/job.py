@@ -176,7 +176,12 @@ class Bench:
         calls[_COPY] = partial(torch.empty_like(source).copy_, source)
 
         with subject.running(), torch.no_grad():
-            timings = side_by_side(calls, device, partial(channel.begin, "timing", case, True))
+            timings = side_by_side(
+                calls,
+                device,
+                partial(channel.begin, "timing", case, True),
+                self.request.between_matmuls,
+            )
             peak, steps = profile(calls[_CANDIDATE], device)
         candidate, copy = timings.pop(_CANDIDATE), timings.pop(_COPY)
         bound = max(copy.median, flops / peak_flops(getattr(torch, case.dtype), device))

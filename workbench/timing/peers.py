@@ -1,17 +1,18 @@
 """What a candidate is timed against."""
 
-import types
+import inspect
 from collections.abc import Callable
 from functools import lru_cache
 
 import torch
 
+from layerops.dispatch.compiled import with_own_code
 from workbench.candidates.freezing import PRODUCTION
 from workbench.cases.maker import Inputs
 from workbench.cases.problem import Function, OpProblem, Problem
 from workbench.cases.recipe import Case
 from workbench.checking.subject import implementation
-from workbench.timing import vllm_peer
+from workbench.timing import liger_peer, vllm_peer
 
 Maker = Callable[[Case, Inputs], Function | None]
 
@@ -19,19 +20,8 @@ Maker = Callable[[Case, Inputs], Function | None]
 @lru_cache(maxsize=64)
 def _compiled(reference: Function, case: Case) -> Function:
     """For this very shape, which is torch.compile at its fastest."""
-    if isinstance(reference, types.FunctionType):  # Dynamo keeps its guards by code object.
-        source = reference
-        reference = types.FunctionType(
-            source.__code__.replace(),
-            source.__globals__,
-            None,
-            source.__defaults__,
-            source.__closure__,
-        )
-        reference.__kwdefaults__ = source.__kwdefaults__
-    # As a plain function, so that a module which already holds its weights is not given them again.
-    compiled = torch.compile(reference, dynamic=False)
-    return compiled.__call__ if isinstance(compiled, torch.nn.Module) else compiled
+    function = reference if inspect.isfunction(reference) else lambda *a, **k: reference(*a, **k)
+    return torch.compile(with_own_code(function), dynamic=False)
 
 
 def makers(problem: Problem, candidate: str) -> dict[str, Maker]:
@@ -45,6 +35,9 @@ def makers(problem: Problem, candidate: str) -> dict[str, Maker]:
     if isinstance(problem, OpProblem):
         found["aten"] = lambda case, inputs: problem.spec.aten
         found["vllm"] = lambda case, inputs: vllm_peer.peer(problem.name)
+        found["liger"] = lambda case, inputs: (
+            liger_peer.peer(problem.name) if next(iter(inputs.tensors().values())).is_cuda else None
+        )
         if candidate != PRODUCTION:
             found[PRODUCTION] = lambda case, inputs: implementation(problem, PRODUCTION)
     return found

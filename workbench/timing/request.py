@@ -16,6 +16,7 @@ class BenchRequest:
     dtypes: tuple[str, ...] | None = None
     peers: tuple[str, ...] | None = None
     most_elements: int | None = None
+    between_matmuls: bool = False
 
 
 @dataclass(frozen=True)

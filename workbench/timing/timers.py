@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,6 +16,7 @@ Call = Callable[[], object]
 Sampler = Callable[[], float]
 _SAMPLE_SECONDS, _CELL_SECONDS = 0.002, 0.3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 41
+_SLOW_SECONDS = 0.02
 _GRAPH_BELOW_SECONDS = 200e-6
 _MORE_THAN_L2 = 512 * 2**20
 
@@ -59,10 +61,26 @@ def _by_events(call: Call, scratch: torch.Tensor) -> Sampler:
     return sample
 
 
-def _samplers(calls: Mapping[str, Call], device: Device) -> dict[str, Sampler]:
-    estimates = {
-        name: min(wall_time(call, device) for _ in range(2)) for name, call in calls.items()
-    }
+def _after_a_matmul(call: Call, device: Device, matmul: Call) -> Sampler:
+    """One call at a time, on the caches and threads that a model's product leaves."""
+
+    def once() -> float:
+        matmul()
+        return wall_time(call, device)
+
+    return lambda: statistics.fmean(once() for _ in range(3))
+
+
+def _estimate(call: Call, device: Device) -> float:
+    first = wall_time(call, device)
+    return first if first > _SLOW_SECONDS else min(first, wall_time(call, device))
+
+
+def _samplers(
+    calls: Mapping[str, Call], estimates: Mapping[str, float], device: Device, matmul: Call | None
+) -> dict[str, Sampler]:
+    if matmul:
+        return {name: _after_a_matmul(call, device, matmul) for name, call in calls.items()}
     if device.place.type != "cuda":
         return {name: _by_clock(call, device, estimates[name]) for name, call in calls.items()}
     if min(estimates.values()) < _GRAPH_BELOW_SECONDS:
@@ -75,9 +93,18 @@ def _samplers(calls: Mapping[str, Call], device: Device) -> dict[str, Sampler]:
 
 
 def side_by_side(
-    calls: Mapping[str, Call], device: Device, each_round: Callable[[], None]
+    calls: Mapping[str, Call],
+    device: Device,
+    each_round: Callable[[], None],
+    between_matmuls: bool = False,
 ) -> dict[str, Timing]:
-    samplers = list(_samplers(calls, device).items())
+    estimates = {name: _estimate(call, device) for name, call in calls.items()}
+    matmul = None
+    if between_matmuls:
+        matmul = partial(torch.mm, *(torch.ones(n, 1024, device=device.place) for n in (16, 1024)))
+    samplers = list(_samplers(calls, estimates, device, matmul).items())
+    # One that is slow, and far behind three others, needs no more rounds to show it.
+    far_behind = max(_SLOW_SECONDS, 3 * sorted(estimates.values())[:3][-1])
     samples: dict[str, list[float]] = {name: [] for name in calls}
     deadline = time.monotonic() + _CELL_SECONDS
     gc.disable()
@@ -86,7 +113,8 @@ def side_by_side(
             each_round()
             first = turn % len(samplers)
             for name, sample in samplers[first:] + samplers[:first]:
-                samples[name].append(sample())
+                if turn < 3 or estimates[name] < far_behind:
+                    samples[name].append(sample())
             if turn + 1 >= _FEWEST_ROUNDS and time.monotonic() > deadline:
                 break
     finally:

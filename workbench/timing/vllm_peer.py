@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
 
 def _library_names() -> list[str]:
@@ -35,20 +35,50 @@ def _kernels() -> Any:
 
 
 def peer(op: str) -> Callable[..., Any] | None:
-    """With our op's signature. Raises if vLLM has this kernel, but it cannot be loaded."""
-    if op not in ("rms_norm", "quick_gelu", "gelu_new", "gelu_fast") and not op.endswith(
-        "_and_mul"
-    ):
+    """With our op's contract. Raises if vLLM has this kernel, but it cannot be loaded."""
+    if op not in _ADAPTERS:
         return None
-    kernel = getattr(_kernels(), "gelu_quick" if op == "quick_gelu" else op).default
-    empty_like = torch.empty_like
+    return _ADAPTERS[op](getattr(_kernels(), "gelu_quick" if op == "quick_gelu" else op).default)
 
-    def same_shape(x: Tensor, *rest: Any) -> Tensor:
+
+def _same_shape(kernel: Any) -> Callable[..., Any]:
+    def call(x: Tensor, *rest: Any) -> Tensor:
         kernel(out := empty_like(x), x, *rest)
         return out
 
-    def gated(x: Tensor) -> Tensor:
-        kernel(out := x.new_empty((*x.shape[:-1], x.shape[-1] // 2)), x)
+    return call
+
+
+def _gated(kernel: Any) -> Callable[..., Any]:
+    def call(x: Tensor) -> Tensor:
+        kernel(out := x.new_empty(*x.shape[:-1], x.shape[-1] // 2), x)
         return out
 
-    return gated if op.endswith("_and_mul") else same_shape
+    return call
+
+
+# These two work in place, so to leave their inputs alone, as an op must, they need copies.
+
+
+def _fused_add(kernel: Any) -> Callable[..., Any]:
+    def call(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        kernel(x := x.clone(), residual := residual.clone(), weight, eps)
+        return x, residual
+
+    return call
+
+
+def _rotary(kernel: Any) -> Callable[..., Any]:
+    def call(positions: Tensor, query: Tensor, key: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        kernel(positions, query := query.clone(), key := key.clone(), query.shape[2], *rest)
+        return query, key
+
+    return call
+
+
+_ADAPTERS = {
+    **dict.fromkeys(("rms_norm", "gelu_new", "gelu_fast", "quick_gelu"), _same_shape),
+    **dict.fromkeys(("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), _gated),
+    "fused_add_rms_norm": _fused_add,
+    "rotary_embedding": _rotary,
+}

@@ -82,6 +82,8 @@ def _coverage(report: CheckReport) -> list[str]:
     lines += ["; ".join(settings)] if settings else []
     if report.target != "meta":
         lines.append(f"values: {_listed(case.values for case in cases)}")
+    if modes := _listed(case.mode for case in cases if case.mode != "eager"):
+        lines.append(f"modes: eager, {modes}")
     ranks = _listed(f"{rank}-D" for rank in sorted({case.rank for case in cases} - {2}))
     return [*lines, f"layouts: {_listed(case.layout for case in cases)}" + (ranks and f"; {ranks}")]
 

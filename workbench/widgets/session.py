@@ -242,7 +242,8 @@ class Session(HasTraits):
         return pool.run(pool.Job(function, where, request, cancel=stop))
 
     def _list(self, stop: threading.Event) -> tuple[str, ...]:
-        return self.ask_worker("workbench.candidates.copies:implementations", self.layer.name, stop)
+        function = "workbench.candidates.copies:implementations_of"
+        return self.ask_worker(function, (self.layer.name,), stop)[self.layer.name]
 
     def _on_list(self, names: tuple[str, ...]) -> None:
         for name in names:
@@ -311,7 +312,9 @@ class Session(HasTraits):
         return options | {"most_elements": _MOST_TIMED_ELEMENTS}
 
     def _time(self, is_quick: bool, stop: threading.Event) -> Any:
-        others = ["eager"] if self.layer.reference else ["eager", "aten", "vllm", PRODUCTION]
+        others = (
+            ["eager"] if self.layer.reference else ["eager", "aten", "vllm", "liger", PRODUCTION]
+        )
         return bench(
             self.layer,
             self.snapshot,

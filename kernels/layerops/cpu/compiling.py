@@ -51,7 +51,9 @@ class Variants:
         formats = FORMATS[first.dtype], FORMATS[second.dtype]
         if not self._slots[slot := len(FORMATS) * formats[0] + formats[1]]:
             variant, signature = f"_{self._name}{slot}", types.void(*[types.int64] * 3)
-            self._slots[slot] = _compile(numba.cfunc, self._define(*formats), variant, signature).address
+            self._slots[slot] = _compile(
+                numba.cfunc, self._define(*formats), variant, signature
+            ).address
         if (result := attempt(*args)) is None:
             result = attempt(*(_packed(arg) if isinstance(arg, Tensor) else arg for arg in args))
         assert result is not None

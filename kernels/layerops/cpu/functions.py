@@ -8,7 +8,7 @@ from typing import Any
 from layerops.cpu.compiling import inlined
 from layerops.cpu.vectors import BFLOAT16, FLOAT16, FLOAT32, at_least, at_most, scaled_by_low_bits
 
-# Adding it rounds to a whole number, and leaves that number, plus the exponent's bias, in the low bits.
+# Adding it rounds to a whole number, which it leaves in the low bits with the exponent's bias.
 _ROUNDER = 1.5 * 2**23 + 127
 
 
@@ -30,10 +30,12 @@ def exp2(format: int, power: Any) -> Any:
 
 @inlined
 def normal_tail(format: int, t: Any) -> Any:
-    """The chance that a standard normal is over t, for t from 0 to 20, where it has reached zero."""
+    """The chance that a standard normal is over t, for t from 0 to 20, where it is zero."""
     if format == FLOAT32:
         high = -0.000295775537 + t * (-0.000117671564 + t * (2.44743476e-05 + t * -1.5556148e-06))
-        slope = -1.15110869 + t * (-0.459171167 + t * (-0.052622427 + t * (0.00726009876 + t * high)))
+        slope = -1.15110869 + t * (
+            -0.459171167 + t * (-0.052622427 + t * (0.00726009876 + t * high))
+        )
     else:
         high = -0.0507990866 + t * (0.00648691063 + t * -0.000364250594)
         slope = -1.1508109 + t * (-0.460546431 + t * high)

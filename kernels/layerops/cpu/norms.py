@@ -84,7 +84,14 @@ def _define(KIND: int, X: int, W: int) -> Callable[[int, int, int], None]:
 
 
 def _launch(
-    table: int, kind: int, out_id: int, sums_id: int, x_id: int, other_id: int, weight_id: int, eps: float
+    table: int,
+    kind: int,
+    out_id: int,
+    sums_id: int,
+    x_id: int,
+    other_id: int,
+    weight_id: int,
+    eps: float,
 ) -> bool:
     out, x, weight = rows_of(out_id), rows_of(x_id), rows_of(weight_id)
     kernel = variant(table, x.format, weight.format)

@@ -31,7 +31,7 @@ _device, _layout, _dtype, _rank, _sizes, _strides, _data = (
 
 @register_jitable
 def geometry_of(implementation: int) -> Geometry:
-    """Of the tensor whose `_cdata` this is. All zeros unless it is one that our kernels can read."""
+    """Of the tensor whose `_cdata` this is. All zeros unless our kernels can read it."""
     refused = Geometry(0, 0, 0, 0, 0, 0)
     handle = on_stack(implementation)  # An at::Tensor is one pointer to its implementation.
     answer = on_stack(0)
@@ -64,7 +64,7 @@ def stride_of(tensor: Geometry, dim: int) -> int:
 
 @register_jitable
 def rows_of(implementation: int) -> Rows:
-    """The tensor as evenly spaced, packed rows of floats. All zeros for any other, or an empty one."""
+    """The tensor as evenly spaced, packed rows of floats. All zeros if it is not, or is empty."""
     refused, tensor = Rows(0, 0, 0, 0, 0, 0, 0), geometry_of(implementation)
     last = tensor.rank - 1
     if not tensor.address or tensor.format >= INT32 or stride_of(tensor, last) != tensor.itemsize:

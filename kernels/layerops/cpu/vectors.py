@@ -181,10 +181,14 @@ _define_operator((operator.truediv,), "fdiv")
 
 # at_most(value, bound) and at_least(value, bound) keep a NaN.
 at_most = _of_two(lambda b, value, bound: b.select(b.fcmp_ordered("<", bound, value), bound, value))
-at_least = _of_two(lambda b, value, bound: b.select(b.fcmp_ordered(">", bound, value), bound, value))
+at_least = _of_two(
+    lambda b, value, bound: b.select(b.fcmp_ordered(">", bound, value), bound, value)
+)
 # The first times 2 to the power of the low bits of the second, less 127.
 scaled_by_low_bits = _of_two(
-    lambda b, value, bits: b.fmul(value, b.bitcast(b.shl(b.bitcast(bits, _WORDS), _WORDS(23)), _FLOATS))
+    lambda b, value, bits: b.fmul(
+        value, b.bitcast(b.shl(b.bitcast(bits, _WORDS), _WORDS(23)), _FLOATS)
+    )
 )
 
 

@@ -1,5 +1,7 @@
 """Makes an op's public function, which sends each call down the shortest path that is right."""
 
+import sys
+import types
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -91,16 +93,12 @@ def public_function(op: Op) -> Callable[..., Any]:
         names["shortcut"] = op.shortcut() or (lambda *args: None)
         return names["shortcut"](*args)
 
-    names: dict[str, Any] = {
-        **globals(),
-        "__name__": f"layerops.{name}",
-        "op": op,
-        "traceable": op.traceable,
-        "shortcut": find_shortcut,
-        "scope": current.get,
-        "DEFAULT": DEFAULT,
-        "is_dynamo_compiling": is_dynamo_compiling,
-    }
+    # A module of its own, which Dynamo imports by name to guard on these.
+    module = sys.modules[f"{__name__}_{name}"] = types.ModuleType(f"{__name__}_{name}")
+    names = vars(module)
+    names |= {key: value for key, value in globals().items() if not key.startswith("__")}
+    names |= {"op": op, "traceable": op.traceable, "shortcut": find_shortcut, "scope": current.get}
+    names |= {"DEFAULT": DEFAULT, "is_dynamo_compiling": is_dynamo_compiling}
     exec(compile(source, f"<string> layerops.{name}", "exec"), names)
     call: Any = wraps(op.spec.reference)(names[name])
     call.__defaults__ = op.spec.reference.__defaults__

@@ -86,7 +86,7 @@ def norm(
         return out
     rows, width = as_rows(x), x.shape[-1]
     residual = None if residual is None else as_rows(residual)
-    block = min(max(triton.next_power_of_2(width), 64), _WIDEST_BLOCK)
+    block = max(triton.next_power_of_2(width), 64) if width <= _WIDEST_BLOCK else _WIDEST_BLOCK // 2
     with torch.cuda.device(x.device):
         norm_kernel[(len(rows),)](
             *(rows, residual, weight.contiguous(), None if bias is None else bias.contiguous()),

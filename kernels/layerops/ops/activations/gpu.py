@@ -46,7 +46,9 @@ def _activate(formula: str, is_gated: bool, x: Tensor, block: int = 1024, warps:
     width = out.numel() // len(rows)
     with torch.cuda.device(x.device):
         grid = (len(rows) * triton.cdiv(width, block),)
-        activation_kernel[grid](rows, out, rows.stride(0), width, formula, is_gated, block, num_warps=warps)
+        activation_kernel[grid](
+            rows, out, rows.stride(0), width, formula, is_gated, block, num_warps=warps
+        )
     return out
 
 

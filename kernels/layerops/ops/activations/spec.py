@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layerops.ops.arguments import require_float
-from layerops.spec import ROWS, TIMED_ROWS, WIDTH, Cost, Spec, widened
+from layerops.spec import ROWS, WIDTH, Cost, Spec, timed_rows, widened
 
 
 def _gated(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def _spec(
         cost=lambda itemsize, rows, width: Cost(
             (halves + 1) * rows * width * itemsize, 8 * rows * width
         ),
-        timed=TIMED_ROWS,
+        timed=timed_rows(1536, 3001, 14_336),
         rowwise=1,
         aten=aten,
     )

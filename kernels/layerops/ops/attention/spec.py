@@ -118,6 +118,7 @@ SPECS = (
         allows=lambda queries, keys, causal, **_: queries <= keys or not causal,
         inputs=_inputs,
         cost=_cost,
+        with_batch=3,
         timed=tuple(
             {"batch": 1, "kv_heads": 8, "group": 4, "queries": q, "keys": k, "head_size": 128}
             for q, k in ((1, 128), (1, 1024), (1, 8192), (512, 512))

@@ -1,4 +1,4 @@
-"""The RMS norms on the CPU. A `try_` function gives None unless its arguments are valid and ready."""
+"""The RMS norms on the CPU. A `try_` function gives None unless all is valid and compiled."""
 
 from torch import Tensor, empty_like
 
@@ -9,7 +9,9 @@ _PLAIN, _GEMMA, _FUSED = map(kernels, (RMS, GEMMA, FUSED_ADD))
 
 def try_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     out = empty_like(x)
-    return out if launch(_PLAIN.table, RMS, out._cdata, 0, x._cdata, 0, weight._cdata, eps) else None
+    return (
+        out if launch(_PLAIN.table, RMS, out._cdata, 0, x._cdata, 0, weight._cdata, eps) else None
+    )
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -18,7 +20,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def try_gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     out = empty_like(x)
-    return out if launch(_GEMMA.table, GEMMA, out._cdata, 0, x._cdata, 0, weight._cdata, eps) else None
+    return (
+        out if launch(_GEMMA.table, GEMMA, out._cdata, 0, x._cdata, 0, weight._cdata, eps) else None
+    )
 
 
 def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -29,12 +33,23 @@ def try_fused_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor] | None:
     out, sums = empty_like(x), empty_like(x)
-    if launch(_FUSED.table, FUSED_ADD, out._cdata, sums._cdata, x._cdata, residual._cdata, weight._cdata, eps):
+    if launch(
+        _FUSED.table,
+        FUSED_ADD,
+        out._cdata,
+        sums._cdata,
+        x._cdata,
+        residual._cdata,
+        weight._cdata,
+        eps,
+    ):
         return out, sums
     return None
 
 
-def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def fused_add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
     if x.numel() == 0:
         return empty_like(x), empty_like(x)
     return _FUSED.run(try_fused_add_rms_norm, x, weight, x, residual, weight, eps)

@@ -72,7 +72,9 @@ def _define(X: int, C: int) -> Callable[[int, int, int], None]:
                         _turn_neighbours(X, C, token, min(at, pairs - LANES), (None, None, None))
                 for head in range(heads if size > 2 * pairs else 0):
                     rest = size * itemsize - turned
-                    copy_bytes(target + head * out_step + turned, source + head * step + turned, rest)
+                    copy_bytes(
+                        target + head * out_step + turned, source + head * step + turned, rest
+                    )
 
     return turn_tokens
 
@@ -92,7 +94,14 @@ def _heads(x: Geometry, out: Geometry) -> tuple[int, ...]:
 
 
 def _launch(
-    table: int, query_out: int, key_out: int, positions_id: int, query_id: int, key_id: int, cache_id: int, is_neox: bool
+    table: int,
+    query_out: int,
+    key_out: int,
+    positions_id: int,
+    query_id: int,
+    key_id: int,
+    cache_id: int,
+    is_neox: bool,
 ) -> bool:
     query, key, cache = geometry_of(query_id), geometry_of(key_id), rows_of(cache_id)
     outputs, indices = (geometry_of(query_out), geometry_of(key_out)), geometry_of(positions_id)
@@ -101,7 +110,11 @@ def _launch(
     for tensor in (query, key, *outputs):
         if not _fits(tensor, query):
             return False
-    tokens, size, kernel = size_of(query, 0), size_of(query, 2), variant(table, query.format, cache.format)
+    tokens, size, kernel = (
+        size_of(query, 0),
+        size_of(query, 2),
+        variant(table, query.format, cache.format),
+    )
     if not kernel or size_of(indices, 0) != tokens or cache.width % 2 or cache.width > size:
         return False
     positions = (indices.address, stride_of(indices, 0), indices.itemsize)
@@ -109,7 +122,15 @@ def _launch(
         if not 0 <= _position(positions, token) < cache.height:
             raise IndexError("a position is outside cos_sin_cache")
     tensors = (_heads(query, outputs[0]), _heads(key, outputs[1]))
-    arguments = (tensors, positions, cache.address, cache.stride, cache.width // 2, size, int(is_neox))
+    arguments = (
+        tensors,
+        positions,
+        cache.address,
+        cache.stride,
+        cache.width // 2,
+        size,
+        int(is_neox),
+    )
     for_rows(table, kernel, tokens, max(1, (size_of(query, 1) + size_of(key, 1)) * size), arguments)
     return True
 
@@ -124,7 +145,14 @@ def try_rotary_embedding(
     """None unless the arguments are valid and ready."""
     query_out, key_out = empty_like(query), empty_like(key)
     if _launch_compiled(
-        _KERNELS.table, query_out._cdata, key_out._cdata, positions._cdata, query._cdata, key._cdata, cos_sin_cache._cdata, is_neox
+        _KERNELS.table,
+        query_out._cdata,
+        key_out._cdata,
+        positions._cdata,
+        query._cdata,
+        key._cdata,
+        cos_sin_cache._cdata,
+        is_neox,
     ):
         return query_out, key_out
     return None

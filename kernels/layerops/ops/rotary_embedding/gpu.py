@@ -78,15 +78,35 @@ def rotary_kernel(
     if past_query < 0:
         Query += token * query_stride
         QueryOut += token * query_heads * SIZE
-        _turn(Query, QueryOut, first, query_heads, query_step, cos, sin, SIZE, PAIRS, NEOX, HEADS, BLOCK)
+        _turn(
+            Query,
+            QueryOut,
+            first,
+            query_heads,
+            query_step,
+            cos,
+            sin,
+            SIZE,
+            PAIRS,
+            NEOX,
+            HEADS,
+            BLOCK,
+        )
     else:
         Key += token * key_stride
         KeyOut += token * key_heads * SIZE
-        _turn(Key, KeyOut, past_query, key_heads, key_step, cos, sin, SIZE, PAIRS, NEOX, HEADS, BLOCK)
+        _turn(
+            Key, KeyOut, past_query, key_heads, key_step, cos, sin, SIZE, PAIRS, NEOX, HEADS, BLOCK
+        )
 
 
 def rotary_embedding(
-    positions: Tensor, query: Tensor, key: Tensor, cos_sin_cache: Tensor, is_neox: bool, warps: int = 4
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    is_neox: bool,
+    warps: int = 4,
 ) -> tuple[Tensor, Tensor]:
     outputs = query.new_empty(query.shape), key.new_empty(key.shape)
     query, key = (each if each.stride(2) == 1 else each.contiguous() for each in (query, key))

@@ -81,10 +81,11 @@ SPECS = (
         options={"is_neox": (True, False), "share": (1.0, 0.5, 0.25)},
         inputs=_inputs,
         cost=_cost,
+        with_batch=3,
         timed=tuple(
             {"tokens": tokens, "kv_heads": kv_heads, "group": group, "head_size": head_size}
             for tokens in (1, 16, 128, 1024, 8192)
-            for kv_heads, group, head_size in ((3, 3, 64), (8, 4, 128))
+            for kv_heads, group, head_size in ((3, 3, 64), (5, 1, 80), (8, 4, 128))
         ),
     ),
 )

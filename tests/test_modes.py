@@ -1,0 +1,65 @@
+"""`compile=True`, and cases as standalone scripts."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import workbench
+from conftest import corpus
+from workbench.cli import main
+
+
+def check(name, **options):
+    return workbench.check(
+        "quick_gelu", corpus("registered", name), target="cpu", dtypes="fp32", **options
+    )
+
+
+def test_an_honest_op_passes_in_every_mode():
+    report = check("honest", compile=True)
+    report.assert_passed()
+    assert "modes: eager, opcheck, compiled, exported" in str(report)
+    assert check("honest")  # It can be registered again.
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("hides_a_write", "wrong_schema"),
+        ("hides_an_alias", "wrong_schema"),
+        ("has_a_wrong_fake", "wrong_fake"),
+        ("breaks_the_graph", "does_not_compile"),
+    ],
+)
+def test_what_works_only_in_eager_mode_is_caught(name, kind):
+    assert check(name)
+    assert check(name, compile=True).failure.first.kind == kind
+
+
+def test_named_implementations_and_modules_compile():
+    workbench.check("rms_norm", "numba", target="cpu", cases="bf16", compile=True).assert_passed()
+    layer, x = torch.nn.LayerNorm(8), torch.randn(3, 8)
+    workbench.check(
+        layer, layer, example=x, target="cpu", cases="fp32", compile=True
+    ).assert_passed()
+
+
+def test_a_fake_target_cannot_vouch_for_compiling():
+    report = workbench.check("rms_norm", "reference", target="fake:hpu", cases="bf16", compile=True)
+    assert report.status == "could_not_run"
+
+
+@pytest.mark.parametrize("candidate", ["production", "strides.py:show"])
+def test_an_exported_case_runs_without_the_workbench(candidate, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "strides.py").write_text(
+        "def show(x, weight, eps):\n    return x.stride(), x.dtype\n"
+    )
+    command = ["export-case", "rms_norm", candidate, "bf16 rows=2 width=5 layout=sliced", "case.py"]
+    assert main([*command, "--target", "cpu"]) == 0
+    assert "workbench" not in (tmp_path / "case.py").read_text()
+    printed = subprocess.check_output([sys.executable, "case.py"], text=True)
+    assert "torch.bfloat16" in printed and ("(21, 1)" in printed or candidate == "production")
+    assert main(command) == 2

@@ -1,0 +1,97 @@
+"""`coverage`: every op by implementation by dtype by target, from real checks."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench.cases.recipe import DTYPES, Cases, several
+from workbench.checking.api import check
+from workbench.devices import targets
+from workbench.reports import Report, Status
+from workbench.workers import pool, targeting
+
+_HOMES = {"numba": ("cpu",), "triton": ("cuda", "rocm")}
+STANDS_IN = "reference stands in"
+
+
+@dataclass(frozen=True)
+class Entry:
+    op: str
+    implementation: str
+    target: str
+    dtypes: dict[str, str]  # For each, "passed", "failed", "could_not_run" or STANDS_IN.
+    gap: str = ""
+
+
+@dataclass(repr=False)
+class CoverageReport(Report):
+    planned: int = 0
+    results: list[Entry] = field(default_factory=list)
+
+    @property
+    def status(self) -> Status:
+        if any(entry.gap for entry in self.results):
+            return "failed"
+        return "passed" if self.results else "could_not_run"
+
+    def __str__(self) -> str:
+        from workbench.views.coverage import coverage_text
+
+        return coverage_text(self)
+
+    __repr__ = __str__
+
+
+def implementations(ops: Iterable[str] | None = None) -> dict[str, tuple[str, ...]]:
+    """Each op's, as a worker finds them."""
+    function = "workbench.candidates.copies:implementations_of"
+    return pool.run(pool.Job(function, targets.CPU, None if ops is None else several(ops)))
+
+
+def _runs_on(name: str, target: str) -> bool:
+    if name in _HOMES:
+        return target.removeprefix("fake:").partition(":")[0] in _HOMES[name]
+    return not target.startswith("fake")  # On a fake device, the CPU would be running them.
+
+
+def _entry(op: str, name: str, target: str, has: tuple[str, ...], cases: Cases) -> Entry:
+    if name not in has:
+        tuned = [each for each in _HOMES if each in has]
+        gap = f"it has a {tuned[0]} kernel, and no {name} one" if tuned else ""
+        return Entry(op, name, target, dict.fromkeys(DTYPES, STANDS_IN), gap)
+    report = check(op, name, target=target, cases=cases, keep_going=True, echo=False)
+    dtypes = {}
+    for dtype in DTYPES:
+        seen = {result.status for result in report.results if result.case.dtype == dtype}
+        has_passed = "passed" in seen and report.finished
+        dtypes[dtype] = (
+            "failed" if "failed" in seen else "passed" if has_passed else "could_not_run"
+        )
+    why = report.failure.first.detail if report.failure else report.reason or "a dtype was skipped"
+    return Entry(op, name, target, dtypes, why * (set(dtypes.values()) != {"passed"}))
+
+
+def coverage(
+    ops: Any = None,
+    *,
+    targets: Any = None,
+    only: Any = None,
+    cases: Cases = None,
+    on_result: Callable[[CoverageReport], None] | None = None,
+) -> CoverageReport:
+    """A gap is an implementation that does not pass, or an op that is tuned for one device only.
+
+    `only` names implementations. The targets default to the CPU, any real GPU, and both fake ones.
+    """
+    places = several(targets or ["cpu", targeting.default_target().name, "fake:cuda", "fake:rocm"])
+    names = several(only or ("reference", "compiled", *_HOMES))
+    known = implementations(ops or None)
+    plan = [
+        (op, n, t) for op in known for n in names for t in dict.fromkeys(places) if _runs_on(n, t)
+    ]
+    report = CoverageReport(len(plan))
+    for op, name, target in plan:
+        report.results.append(_entry(op, name, target, known[op], cases))
+        if on_result:
+            on_result(report)
+    return report

@@ -1,0 +1,112 @@
+"""`export_case`: one case as a script that needs no workbench, for `ncu` or `compute-sanitizer`."""
+
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from workbench.candidates.freezing import PRODUCTION, Candidate, freeze
+from workbench.candidates.snapshot import Snapshot
+from workbench.cases.recipe import Case
+from workbench.checking.request import CheckRequest, Layer
+from workbench.errors import CouldNotRun, UsageError
+from workbench.workers import pool, targeting
+
+_MAIN = '''
+
+def _run_case():
+    """{case}"""
+    import pathlib
+
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    saved = torch.load(pathlib.Path(__file__).with_suffix(".pt"))
+    layouts = iter(saved["layouts"])
+
+    def place(values):
+        strides, offset = next(layouts)
+        last = offset + sum(max(size - 1, 0) * step for size, step in zip(values.shape, strides))
+        memory = torch.empty(last + 1, dtype=values.dtype, device="{device}")
+        tensor = memory.as_strided(values.shape, strides, offset)
+        rows = slice(1) if strides[:1] == [0] else ...
+        tensor[rows] = values[rows]
+        return tensor
+
+    args, kwargs = tree_map_only(torch.Tensor, place, saved["arguments"])
+    print({name}(*args, **kwargs))
+
+
+if __name__ == "__main__":
+    _run_case()
+'''
+_BY_NAME = """import layerops
+
+
+def {name}(*args):
+    with layerops.use({op}={choice!r}):
+        return layerops.{op}(*args)
+"""
+
+
+def saved_inputs(request: CheckRequest, device: Any, channel: Any) -> tuple[Case, str, bytes]:
+    """In the worker."""
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    from workbench.cases.layouts import place_inputs
+    from workbench.checking.subject import prepare
+
+    problem = prepare(request.layer, request.candidate, device, channel).problem
+    case = problem.complete((request.cases or [Case()])[0])
+    inputs = problem.build(case)
+    meta = inputs.replaced({name: tensor.to("meta") for name, tensor in inputs.tensors().items()})
+    placed = problem.arguments(place_inputs(meta, case.layout, torch.device("meta")).inputs.values)
+    tensors = [leaf for leaf in tree_leaves(placed) if isinstance(leaf, torch.Tensor)]
+    layouts = [(list(tensor.stride()), tensor.storage_offset() % 2) for tensor in tensors]
+    torch.save(
+        {"arguments": problem.arguments(inputs.values), "layouts": layouts}, file := io.BytesIO()
+    )
+    return case, device.kind, file.getvalue()
+
+
+def _source(layer: Layer, snapshot: Snapshot) -> str:
+    if snapshot.implementation:
+        choice = None if snapshot.name == PRODUCTION else snapshot.name
+        return _BY_NAME.format(name=snapshot.name, op=layer.name, choice=choice)
+    if snapshot.source is None:
+        raise UsageError(f"{snapshot.name} has no standalone source; put it in a cell or a file")
+    return snapshot.source
+
+
+def export_case(
+    op: Candidate,
+    candidate: Candidate,
+    case: str | Case,
+    path: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    example: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Path:
+    """Write a script that calls the candidate once on this case, with its inputs in a .pt file."""
+    script, data = Path(path), Path(path).with_suffix(".pt")
+    if taken := [each for each in (script, data) if each.exists() or script == data]:
+        raise UsageError(f"{taken[0]} is taken; choose another name, ending in .py")
+    try:
+        layer, snapshot = Layer.of(op, example, kwargs), freeze(candidate)
+        source, request = (
+            _source(layer, snapshot),
+            CheckRequest(layer, snapshot, (Case.parse(case),)),
+        )
+        whole, device, inputs = pool.run(
+            pool.Job(f"{__name__}:saved_inputs", targeting.resolve(target), request)
+        )
+        data.write_bytes(inputs)
+        script.write_text(
+            source + _MAIN.format(case=whole, device=device, name=snapshot.name), "utf-8"
+        )
+    except (CouldNotRun, OSError) as reason:
+        raise UsageError(str(reason)) from None
+    return script
