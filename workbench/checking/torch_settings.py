@@ -46,7 +46,7 @@ class OwnSettings:
     def applied(self, poison: bool = False) -> Iterator[None]:
         """With `poison`, `torch.empty` gives NaN, so an element that is never written shows."""
         ours = _swap(self._theirs)
-        torch._C._set_deterministic_algorithms(poison, warn_only=True)
+        torch._C._set_deterministic_algorithms(poison, warn_only=poison)
         try:
             yield
         finally:

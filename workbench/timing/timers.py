@@ -71,11 +71,6 @@ def _after_a_matmul(call: Call, device: Device, matmul: Call) -> Sampler:
     return lambda: statistics.fmean(once() for _ in range(3))
 
 
-def _estimate(call: Call, device: Device) -> float:
-    first = wall_time(call, device)
-    return first if first > _SLOW_SECONDS else min(first, wall_time(call, device))
-
-
 def _samplers(
     calls: Mapping[str, Call], estimates: Mapping[str, float], device: Device, matmul: Call | None
 ) -> dict[str, Sampler]:
@@ -98,7 +93,7 @@ def side_by_side(
     each_round: Callable[[], None],
     between_matmuls: bool = False,
 ) -> dict[str, Timing]:
-    estimates = {name: _estimate(call, device) for name, call in calls.items()}
+    estimates = {n: min(wall_time(call, device) for _ in range(2)) for n, call in calls.items()}
     matmul = None
     if between_matmuls:
         matmul = partial(torch.mm, *(torch.ones(n, 1024, device=device.place) for n in (16, 1024)))
