@@ -96,6 +96,8 @@ def test_the_whole_loop_from_a_fault_to_production(tmp_path, theme):
         lab.root.locator(".workbench-grid .passed[title*='width=31 ']").click()
         lab.shows("units pass on float32 rows=19 width=31")
 
+        notebook.run(cells[2])  # The Lab that this replaces must not check the next edit too.
+        lab.says("FAILED")
         lab.open("Report")
         lab.root.get_by_text("what the candidate printed").click()
         lab.shows("<img src=x id=injected>")
@@ -113,6 +115,7 @@ def test_the_whole_loop_from_a_fault_to_production(tmp_path, theme):
         photograph(lab, f"{theme}-time")
         lab.open("History")
         lab.shows("out[7, 300] += 1")
+        assert lab.root.locator("option", has_text="check · PASSED").count() == 1
         photograph(lab, f"{theme}-history")
 
         lab.open("Tune")

@@ -5,11 +5,15 @@ class UsageError(ValueError):
     """The request itself is wrong: an unknown op or target, a missing device, a bad option."""
 
 
-# The next two pass through a candidate's own `except Exception`, which must not hide them.
+# The rest pass through a candidate's own `except Exception`, which must not hide them.
 
 
 class CouldNotRun(BaseException):
     """There is no verdict: the candidate does not load, or does what cannot be emulated."""
+
+
+class Declined(BaseException):
+    """The candidate cannot be called this way, which is no fault: the case is skipped."""
 
 
 class KernelFault(BaseException):

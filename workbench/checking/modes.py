@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from layerops.dispatch.compiled import with_own_code
 from workbench.cases.problem import Function
 from workbench.checking.arithmetic import Mode
-from workbench.errors import KernelFault
+from workbench.errors import Declined, KernelFault
 from workbench.tracebacks import describe, headline
 
 _OPCHECKS = {
@@ -65,27 +65,21 @@ def _exported(function: Function, *args: Any, **kwargs: Any) -> Any:
     return program.module()(args, kwargs)
 
 
-def _late_copies(args: Any, kwargs: Any, stream: Any, run: Callable[[], Any]) -> Any:
-    """Runs `run` on `stream`, which fills in the float inputs only after a delay."""
-    tensors = [
-        t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.is_floating_point()
-    ]
-    kept = _copied(tensors)
-    for tensor in tensors:
+def _on_a_side_stream(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """The inputs are filled in late, so a kernel on the default stream reads NaN."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    kept = _copied(floats)
+    for tensor in floats:
         tensor.fill_(torch.nan)
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(20_000_000)
-        for tensor, values in zip(tensors, kept):
+        for tensor, values in zip(floats, kept):
             tensor.copy_(values)
-        result = run()
+        result = function(*args, **kwargs)
     torch.cuda.synchronize()
     return result
-
-
-def _on_a_side_stream(function: Function, *args: Any, **kwargs: Any) -> Any:
-    """A kernel that launches on the default stream reads its inputs before they are there."""
-    return _late_copies(args, kwargs, torch.cuda.Stream(), lambda: function(*args, **kwargs))
 
 
 def _replayed(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +90,7 @@ def _replayed(function: Function, *args: Any, **kwargs: Any) -> Any:
         with torch.cuda.graph(graph):
             result = function(*args, **kwargs)
     except RuntimeError as error:
-        raise KernelFault("not_capturable", f"in a CUDA graph, {describe(error)}") from None
+        raise Declined(f"it cannot be captured in a CUDA graph ({headline(error)})") from None
     for tensor in tree_leaves(result):  # Whatever ran outside the graph must not count.
         if isinstance(tensor, Tensor) and not any(
             tensor is arg for arg in tree_leaves((args, kwargs))

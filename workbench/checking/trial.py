@@ -18,7 +18,7 @@ from workbench.checking.expectations import Expectations, Expected, Rejected
 from workbench.checking.report import CaseResult
 from workbench.checking.rule import BIAS_ELEMENTS, BIAS_ROWS
 from workbench.checking.subject import Subject
-from workbench.errors import CouldNotRun, KernelFault
+from workbench.errors import CouldNotRun, Declined, KernelFault
 from workbench.tracebacks import describe
 from workbench.workers.channel import Channel
 
@@ -119,7 +119,7 @@ class Trial:
         try:
             with subject.running(poison), around or nullcontext():
                 if obstacle := subject.obstacle(placed.inputs):
-                    raise _skipped(obstacle)
+                    raise Declined(obstacle)
                 outputs = evaluate(
                     self.problem,
                     subject.function,
@@ -128,8 +128,8 @@ class Trial:
                     self.backward,
                     subject.caller(case.mode),
                 )
-        except Ended:
-            raise
+        except Declined as reason:
+            raise _skipped(str(reason)) from None
         except KernelFault as fault:
             raise Ended(fault.kind, str(fault), fault.program) from None
         except SystemExit as error:

@@ -70,7 +70,8 @@ def _fused_add(kernel: Any) -> Callable[..., Any]:
 
 def _rotary(kernel: Any) -> Callable[..., Any]:
     def call(positions: Tensor, query: Tensor, key: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        kernel(positions, query := query.clone(), key := key.clone(), query.shape[2], *rest)
+        query, key = query.clone(), key.clone()
+        kernel(positions, query.flatten(1), key.flatten(1), query.shape[2], *rest)
         return query, key
 
     return call

@@ -85,10 +85,9 @@ def notes(report: BenchReport) -> list[str]:
         found.append(
             "A bound is the least time that the chip's published rates allow; nothing was measured."
         )
-    left_out = Counter(pair for cell in report.cells for pair in cell.left_out.items())
-    found += [
-        f"{name} is left out of {counted(n, 'cell')}: {why}" for (name, why), n in left_out.items()
-    ]
+    for name, count in Counter(name for cell in report.cells for name in cell.left_out).items():
+        why = next(cell.left_out[name] for cell in report.cells if name in cell.left_out)
+        found.append(f"{name} is left out of {counted(count, 'cell')}: {why}")
     if len(report.cells) > 1:
         shared = set.intersection(*(set(str(cell.case).split()) for cell in report.cells))
         words = [word for word in str(report.cells[0].case).split() if word in shared]

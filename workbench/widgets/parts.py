@@ -9,6 +9,7 @@ from workbench.checking.report import CheckReport
 from workbench.errors import UsageError
 from workbench.tracebacks import describe
 from workbench.views import check_summary, html
+from workbench.widgets.lifetime import until_its_cell_runs_again
 from workbench.widgets.session import Session
 
 
@@ -39,6 +40,7 @@ class Panel(ipywidgets.VBox):
         self._owns_session = not is_shared
         if not is_shared:
             self.session.start()
+            until_its_cell_runs_again(self.session.close)
 
     def build(self) -> Sequence[Any]:
         raise NotImplementedError

@@ -1,0 +1,20 @@
+"""Running a widget's cell again replaces the widget, so its old session must stop working."""
+
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+
+
+def until_its_cell_runs_again(close: Callable[[], None]) -> None:
+    shell: Any = get_ipython()
+    request = getattr(shell, "parent_header", None) or {}
+    if not (cell := request.get("metadata", {}).get("cellId")):
+        return
+
+    def before_a_cell(info: Any) -> None:
+        if info.cell_id == cell:
+            shell.events.unregister("pre_run_cell", before_a_cell)
+            close()
+
+    shell.events.register("pre_run_cell", before_a_cell)
