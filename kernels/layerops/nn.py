@@ -8,6 +8,8 @@ from torch.nn import Module, Parameter
 
 import layerops
 
+_ops: Any = layerops  # They are made at import, where a type checker cannot see them.
+
 
 class _Norm(Module):
     _INITIAL_WEIGHT = 1.0
@@ -25,15 +27,15 @@ class RMSNorm(_Norm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """Given a residual, it gives the norm of the sum, and the sum."""
         if residual is None:
-            return layerops.rms_norm(x, self.weight, self.eps)
-        return layerops.fused_add_rms_norm(x, residual, self.weight, self.eps)
+            return _ops.rms_norm(x, self.weight, self.eps)
+        return _ops.fused_add_rms_norm(x, residual, self.weight, self.eps)
 
 
 class GemmaRMSNorm(_Norm):
     _INITIAL_WEIGHT = 0.0
 
     def forward(self, x: Tensor) -> Tensor:
-        return layerops.gemma_rms_norm(x, self.weight, self.eps)
+        return _ops.gemma_rms_norm(x, self.weight, self.eps)
 
 
 class LayerNorm(_Norm):
@@ -42,12 +44,12 @@ class LayerNorm(_Norm):
         self.bias = Parameter(torch.zeros(hidden_size, **factory))
 
     def forward(self, x: Tensor) -> Tensor:
-        return layerops.layer_norm(x, self.weight, self.bias, self.eps)
+        return _ops.layer_norm(x, self.weight, self.bias, self.eps)
 
 
 class SiluAndMul(Module):
     def forward(self, x: Tensor) -> Tensor:
-        return layerops.silu_and_mul(x)
+        return _ops.silu_and_mul(x)
 
 
 class GeluAndMul(Module):
@@ -58,24 +60,22 @@ class GeluAndMul(Module):
         self.approximate = approximate
 
     def forward(self, x: Tensor) -> Tensor:
-        return (
-            layerops.gelu_tanh_and_mul if self.approximate == "tanh" else layerops.gelu_and_mul
-        )(x)
+        return (_ops.gelu_tanh_and_mul if self.approximate == "tanh" else _ops.gelu_and_mul)(x)
 
 
 class NewGELU(Module):
     def forward(self, x: Tensor) -> Tensor:
-        return layerops.gelu_new(x)
+        return _ops.gelu_new(x)
 
 
 class FastGELU(Module):
     def forward(self, x: Tensor) -> Tensor:
-        return layerops.gelu_fast(x)
+        return _ops.gelu_fast(x)
 
 
 class QuickGELU(Module):
     def forward(self, x: Tensor) -> Tensor:
-        return layerops.quick_gelu(x)
+        return _ops.quick_gelu(x)
 
 
 class RotaryEmbedding(Module):
@@ -107,7 +107,7 @@ class RotaryEmbedding(Module):
             x.flatten(positions.ndim).flatten(0, -2).unflatten(1, (-1, self.head_size))
             for x in (query, key)
         )
-        turned = layerops.rotary_embedding(
+        turned = _ops.rotary_embedding(
             positions.flatten(), *heads, self.cos_sin_cache, self.is_neox_style
         )
         return turned[0].reshape(query.shape), turned[1].reshape(key.shape)

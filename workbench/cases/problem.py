@@ -26,7 +26,7 @@ from workbench.errors import UsageError
 
 Function = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_MOST_ELEMENTS = 2**28
+_MOST_ELEMENTS = 2**29
 
 
 class Problem(ABC):

@@ -1,6 +1,5 @@
 """Other ways that production calls a kernel, in which one that is right in eager mode can fail."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch

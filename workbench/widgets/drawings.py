@@ -44,6 +44,6 @@ class Plot(anywidget.AnyWidget):
 
 def plotly_loader() -> Any:
     """An empty, hidden figure, which makes JupyterLab load its copy."""
-    empty = {"application/vnd.plotly.v1+json": {"data": [], "layout": {}}}
+    empty: dict[str, Any] = {"application/vnd.plotly.v1+json": {"data": [], "layout": {}}}
     outputs = ({"output_type": "display_data", "data": empty, "metadata": {}},)
     return ipywidgets.Output(outputs=outputs, layout={"display": "none"})

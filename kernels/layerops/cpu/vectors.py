@@ -198,7 +198,9 @@ def _pair_shuffle(lanes_for: Callable[[int], list[int]]) -> Any:
         lanes = lanes_for(format.literal_value)
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            halves = [_shuffle(builder, *args[1:], part) for part in (lanes[:LANES], lanes[LANES:])]
+            halves = [
+                _shuffle(builder, args[1], args[2], part) for part in (lanes[:LANES], lanes[LANES:])
+            ]
             return context.make_tuple(builder, signature.return_type, halves)
 
         return types.UniTuple(vector, 2)(format, vector, vector), emit

@@ -42,7 +42,7 @@ def norm_kernel(
         Residual += row * residual_stride
     lanes = tl.arange(0, BLOCK)
     end = BLOCK if ONE_BLOCK else width
-    only = _read(X, Residual, lanes, width) if ONE_BLOCK else None
+    only = _read(X, Residual, lanes, width) if ONE_BLOCK else 0.0
 
     mean = 0.0
     if Bias is not None:
