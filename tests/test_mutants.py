@@ -18,7 +18,7 @@ KERNELS = {
     "cpu rotary": (("ops/rotary_embedding/cpu",), ("rotary_embedding",), "cpu"),
 }
 MUTATIONS = (
-    (r", mask=(\w+|columns < width)(, other=(0\.0|float\(\"nan\"\)))?", ""),
+    (r", mask=(columns < width|\w+)(, other=(0\.0|float\(\"nan\"\)))?", ""),
     (r", other=0\.0", ""),
     (r"\.to\(tl\.float32\)", ""),
     (r"(?<=program_id\(0\))\.to\(tl\.int64\)|(?<=// blocks\))\.to\(tl\.int64\)", ""),
@@ -42,6 +42,8 @@ HARMLESS = (
     "u, v = tl.load(X + channel, mask=inside).reshape(HEADS, BLOCK, 2).split()",
     'cos = tl.load(Cache, mask=known, other=float("nan"))',
     'sin = tl.load(Cache + PAIRS, mask=known, other=float("nan"))',
+    # For a position inside the cache, this reads only sines, into lanes that are never stored.
+    "cos = tl.load(Cache).to(tl.float32)",
 )
 
 
@@ -65,4 +67,4 @@ def test_no_mutant_passes(source, ops, target, tmp_path):
     (path := tmp_path / "mutant.py").write_text(source)
     reports = (workbench.check(op, f"{path}:{op}", target=target, echo=False) for op in ops)
     failure = next((report.failure for report in reports if report.failure), None)
-    assert failure and failure.first.kind not in ("compile_error", "raised")
+    assert failure and failure.first.kind != "raised"

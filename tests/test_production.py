@@ -238,3 +238,14 @@ def test_each_module_runs_its_op():
         query[0, 1, 0], x[0, 1, 0] * torch.tensor(1.0).cos() - x[0, 1, 2] * torch.tensor(1.0).sin()
     )
     assert len(tree_leaves(nn.RotaryEmbedding(8).state_dict())) == 0
+
+
+@pytest.mark.parametrize("position", [-1, 300])
+def test_on_a_gpu_a_position_outside_the_cache_reads_nothing(position):
+    def strays(positions, *rest):
+        positions = positions.clone()
+        positions[0] = position
+        return layerops.rotary_embedding(positions, *rest)
+
+    report = workbench.check("rotary_embedding", strays, target="fake:cuda", cases="float32")
+    assert report.failure.first.kind == "not_finite"

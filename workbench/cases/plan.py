@@ -95,6 +95,17 @@ class _Planner:
             inner = [name for name, dim in problem.dims.items() if not dim.is_batch]
             yield self.fitted(self.usual.changed(**{name: 3 * self.usual[name] for name in inner}))
 
+    def switched(self) -> Iterator[Case]:
+        """A switch picks another code path, which has edges of its own."""
+        problem = self.problem
+        for option in (
+            name for name, choices in problem.options.items() if type(choices[0]) is bool
+        ):
+            for name, dim in problem.dims.items():
+                for case in filter(None, (self.with_edge(name, size) for size in dim.edges)):
+                    if problem.size(case) <= _BUDGET:
+                        yield case.changed(**{option: not case[option]}, dtype=next(self._rotation))
+
     def drawn(self) -> Iterator[Case]:
         problem, pick = self.problem, self.random.choice
         while True:
@@ -133,6 +144,7 @@ def plan(
     rest = [each for case in planner.at_other_sizes() for each in planner.in_dtypes(case)]
     rest += itertools.islice(planner.drawn(), _RANDOM_CASES)
     rest.append(planner.large(2 * _HUGE if has_values else 2**40))
+    rest += planner.switched()
     if is_frugal:
         inner = [name for name, dim in problem.dims.items() if not dim.is_batch]
         dtype = dtypes[seed % len(dtypes) - 2 if len(dtypes) > 1 else 0]
