@@ -128,7 +128,7 @@ def test_the_tests_that_it_writes_fail_for_the_same_reason(tmp_path):
     for index, report in enumerate(reports):
         (tmp_path / f"test_{index}.py").write_text(report.failure.test)
     run = subprocess.run(
-        [sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-m", "pytest", "--tb=long"], cwd=tmp_path, capture_output=True, text=True
     )
     assert "3 failed" in run.stdout
     assert run.stdout.count("E       AssertionError: FAILED") == 3

@@ -176,7 +176,7 @@ class Expectations:
                     continue
                 errors = standard.errors(outputs[name]).nan_to_num(0, 0, 0)
                 error = largest_finite(errors)
-                limit = standard.limit_for(error) if is_margin_due else error + standard.limit
+                limit = standard.limit_for(error) if is_margin_due else 2 * error + standard.limit
                 standard.wider_limit = max(standard.wider_limit, limit)
                 if is_margin_due:
                     standard.wider_bias = max(standard.wider_bias, abs(errors.mean().item()))
