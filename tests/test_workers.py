@@ -99,6 +99,7 @@ def test_a_candidates_global_settings_spoil_nothing_else():
 
 
 def test_an_interrupt_stops_the_job():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     check(sound)
     before = set(workers())
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
