@@ -2,15 +2,20 @@
 
 import hashlib
 import os
+import platform
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
+import torch
 from numba import types
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import register_jitable
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from layerops.cpu.pointers import read
 from layerops.cpu.vectors import FORMATS
@@ -34,6 +39,14 @@ def _compile(decorator: Any, function: Any, variant: str, signature: Any, **opti
     return compiled
 
 
+@cache
+def _converts_float16() -> bool:
+    """Without F16C, x86 code would call a helper that is not there, and abort the process."""
+    features = numba.config.CPU_FEATURES
+    features = get_host_cpu_features() if features is None else features
+    return platform.machine().lower() not in ("x86_64", "amd64") or "+f16c" in features
+
+
 class Variants:
     """A kernel for each pair of float formats, compiled on first use, in a table for native code.
 
@@ -48,6 +61,10 @@ class Variants:
 
     def run(self, attempt: Callable[..., Any], first: Tensor, second: Tensor, *args: Any) -> Any:
         """`attempt(*args)` on valid arguments: compiled for these dtypes, and packed if need be."""
+        if not _converts_float16() and torch.float16 in (first.dtype, second.dtype):
+            wide = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, args)
+            result = self.run(attempt, first.float(), second.float(), *wide)
+            return tree_map_only(Tensor, lambda tensor: tensor.to(first.dtype), result)
         formats = FORMATS[first.dtype], FORMATS[second.dtype]
         if not self._slots[slot := len(FORMATS) * formats[0] + formats[1]]:
             variant, signature = f"_{self._name}{slot}", types.void(*[types.int64] * 3)
