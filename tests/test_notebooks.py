@@ -24,7 +24,7 @@ def test_kernel_cells_pass_ruff_and_no_output_is_stored(path):
 @pytest.mark.slow
 def test_breaking_the_production_kernel_fails_the_tutorial(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "kernels", tmp_path, dirs_exist_ok=True)
-    kernel = tmp_path / "layerops" / "ops" / "rms_norm" / "cpu.py"
+    kernel = tmp_path / "layerops" / "cpu" / "norms.py"
     kernel.write_text(kernel.read_text().replace(" + eps", ""))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     command = [sys.executable, "-m", "pytest", "-x", "--nbval", "notebooks/rmsnorm.ipynb"]
