@@ -18,6 +18,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "case": {"help": "as 'bf16 rows=4 width=1000'"},
     "path": {"help": "the script to write"},
     "--target": {"help": "cpu, cuda, rocm, meta, fake:cuda, fake:rocm, fake:hpu or fake:spyre"},
+    "--cluster": {"metavar": "ADDRESS", "help": "run on a node of this Ray cluster"},
+    "--world-size": {"type": int, "help": "ranks to start, for a collective"},
     "--example": {"metavar": "FILE.py:FUNCTION", "help": "returns your reference's arguments"},
     "--timeout": {"type": float, "default": 60, "help": "seconds for one call (default: 60)"},
     "--json": {"action": "store_true", "help": "print the report as JSON"},

@@ -120,8 +120,9 @@ SPECS = (
         cost=_cost,
         with_batch=3,
         timed=tuple(
-            {"batch": 1, "kv_heads": 8, "group": 4, "queries": q, "keys": k, "head_size": 128}
-            for q, k in ((1, 128), (1, 1024), (1, 8192), (512, 512))
+            {"batch": 1, "kv_heads": kv, "group": group, "queries": q, "keys": k, "head_size": size}
+            for q, k in ((1, 128), (1, 1024), (1, 8192), (512, 512), (2048, 2048))
+            for kv, group, size in ((3, 3, 64), (8, 4, 128))
         ),
         roundings=(
             lambda q, k, v, causal, scale: attention(q * scale, k, v, causal, 1.0),

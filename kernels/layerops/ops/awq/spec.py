@@ -74,7 +74,10 @@ _SHARED: dict[str, Any] = {
     "options": {"group": (32, 64, 128, -1)},  # -1 is one group for a whole column.
     "allows": lambda inputs, group, **_: inputs % group == 0,
 }
-_TIMED = ({"inputs": 1024, "outputs": 4096}, {"inputs": 4096, "outputs": 4096})
+_TIMED = tuple(
+    {"inputs": inputs, "outputs": outputs, "group": 128}
+    for inputs, outputs in ((896, 4864), (4096, 4096), (4096, 14_336), (14_336, 4096))
+)
 
 SPECS = (
     Spec(

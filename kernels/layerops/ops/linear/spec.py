@@ -25,6 +25,9 @@ def _validate(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
         require_like("bias", bias, weight.shape[:1], x)
 
 
+# Inputs and outputs in SmolLM2-135M, Llama 3.2 1B and Llama 3.1 8B.
+_LAYERS = ((576, 576), (1536, 576), (2048, 8192), (4096, 4096), (4096, 14_336))
+
 SPECS = (
     Spec(
         reference=linear,
@@ -47,7 +50,7 @@ SPECS = (
         timed=tuple(
             {"rows": rows, "inputs": inputs, "outputs": outputs}
             for rows in (1, 4, 16)
-            for inputs, outputs in ((576, 1536), (4096, 4096), (4096, 14_336))
+            for inputs, outputs in _LAYERS
         ),
         rowwise=1,
         roundings=(_rounds_before_bias,),
