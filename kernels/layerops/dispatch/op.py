@@ -33,9 +33,12 @@ class Op:
         self.package = package
         self.signature = inspect.signature(spec.reference)
         self.traceable = library.register(spec, self.run)
+        self.tuned = cache(self._tuned)
         self._loaded = {"reference": spec.reference, "compiled": compiled(spec)}
+        if spec.aten:
+            self._loaded["aten"] = spec.aten
 
-    def tuned(self, name: str, function: str) -> Callable[..., Any] | None:
+    def _tuned(self, name: str, function: str) -> Callable[..., Any] | None:
         """A function of this op's `cpu.py` or `gpu.py`, which are imported on first use."""
         module = f"{self.package}.{_TUNED_MODULES[name]}"
         if not (_is_installed(name) and _is_installed(module)):
@@ -116,7 +119,14 @@ class Op:
             return call_on_copies(function, args, parameters)
 
     def _built_in(self, args: tuple[Any, ...]) -> str:
-        return next((name for name in _TUNED_MODULES if not self.obstacle(name, args)), "reference")
+        """A tuned kernel, unless its module's `prefers_<op>` says that torch is faster here."""
+        for name in _TUNED_MODULES:
+            if not self.obstacle(name, args):
+                prefers = self.tuned(name, f"prefers_{self.spec.name}")
+                if prefers is None or prefers(*args):
+                    return name
+                return "aten" if self.spec.aten else "reference"
+        return "reference"
 
 
 def call_on_copies(
