@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from layerops import nn
+from layerops.collectives.entry import all_reduce
 from layerops.dispatch.compiled import compilations
 from layerops.dispatch.entry import public_function
 from layerops.dispatch.limits import kernel
@@ -15,7 +16,7 @@ from layerops.dispatch.warming import warm_up
 
 globals().update({name: public_function(op) for name, op in OPS.items()})
 
-__all__ = ["Unsupported", "compilations", "kernel", "nn", "record", "use", "warm_up"]
+__all__ = ["Unsupported", "all_reduce", "compilations", "kernel", "nn", "record", "use", "warm_up"]
 __all__ += OPS
 
 

@@ -6,6 +6,7 @@ import pkgutil
 from contextlib import AbstractContextManager
 
 import layerops.ops
+from layerops.collectives import names as collective
 from layerops.dispatch import scope
 from layerops.dispatch.op import Op
 
@@ -20,8 +21,11 @@ OPS = {
 def find(name: str) -> Op:
     if name in OPS:
         return OPS[name]
-    close = difflib.get_close_matches(name.lower(), OPS, n=1)
-    mend = f"did you mean {close[0]!r}?" if close else f"the ops are {', '.join(sorted(OPS))}"
+    if name == collective.NAME:
+        raise ValueError(f"{name} is a collective, and this needs an op that runs in one process")
+    known = sorted([*OPS, collective.NAME])
+    close = difflib.get_close_matches(name.lower(), known, n=1)
+    mend = f"did you mean {close[0]!r}?" if close else f"the ops are {', '.join(known)}"
     raise ValueError(f"unknown op {name!r}; {mend}")
 
 
@@ -29,11 +33,12 @@ def use(**choices: scope.Choice) -> AbstractContextManager[None]:
     """Inside the block, in this thread or task, run each op by the implementation given.
 
     That is "reference", "compiled", "numba", "triton" or a callable; None restores the default.
+    `all_reduce` has "reference", "backend", "one_shot", "two_shot" and "symmetric".
     """
     for name, choice in choices.items():
-        op = find(name)
+        require = collective.require if name == collective.NAME else find(name).require
         if isinstance(choice, str):
-            op.require(choice)
+            require(choice)
         elif choice is not None and not callable(choice):
             raise TypeError(f"{name} takes an implementation's name or a callable, not {choice!r}")
     return scope.extended(choices)

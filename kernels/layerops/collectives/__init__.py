@@ -1,0 +1,1 @@
+"""Ops over the ranks of a torch.distributed group."""

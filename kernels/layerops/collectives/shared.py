@@ -1,0 +1,110 @@
+"""A buffer for each rank, which all can read, and a barrier: what a CPU collective is made of."""
+
+import os
+import time
+import weakref
+
+import torch
+from torch import Tensor
+from torch.distributed import DistError, ProcessGroup
+
+from layerops.collectives import flags, groups
+from layerops.collectives.segment import Segment, share
+
+CAPACITY = 4 * 2**20  # Of each buffer, in bytes. A page takes memory only once it is written.
+OUT_OF_STEP = "the ranks are out of step: they have not made the same calls"
+_LONGEST_NAP = 0.002
+
+
+class RankLost(DistError):
+    """Another rank has died, has given up, or is not making the same calls."""
+
+
+class SharedMemory:
+    def __init__(self, segment: Segment, rank: int, size: int, timeout: float) -> None:
+        self.rank, self.size, self._segment, self._timeout = rank, size, segment, timeout
+        with torch.inference_mode(False):  # It outlives the mode that the first call is made in.
+            whole = torch.frombuffer(segment.memory, dtype=torch.uint8)
+            self._buffers = whole[: size * CAPACITY].view(size, CAPACITY)
+        self.address = whole.data_ptr()  # Of the first rank's buffer. The others follow it.
+        self._lines = self.address + size * CAPACITY
+        self._words = memoryview(segment.memory)[size * CAPACITY :].cast("q")
+        self._count = 0
+        self._failure = ""
+
+    def buffers(self, like: Tensor) -> Tensor:
+        """Every rank's buffer, as one tensor of shape [ranks, *like.shape]."""
+        if (length := like.numel() * like.itemsize) > CAPACITY:
+            raise ValueError(f"a buffer holds {CAPACITY:,} bytes, not {length:,}; work in pieces")
+        return self._buffers.view(like.dtype)[:, : like.numel()].view(self.size, *like.shape)
+
+    def barrier(self) -> None:
+        """Wait for every rank. What each wrote before it, all can read after it."""
+        if self.exchange(0):
+            raise self.give_up(OUT_OF_STEP)
+
+    def exchange(self, note: int) -> list[int] | None:
+        """A barrier that gives every rank's `note`, unless they are all the same."""
+        if self._failure:
+            raise RankLost(f"this group cannot be used again: {self._failure}")
+        self._count += 1
+        try:
+            if flags.meet(self._lines, self.rank, self.size, self._count, note):
+                return None
+            self._wait()
+        except BaseException as error:  # An interrupt too: the others must not wait for this rank.
+            self.give_up(self._failure or f"a call was stopped by {type(error).__name__}")
+            raise
+        notes = [self._words[flags.note_place(rank, self._count) // 8] for rank in range(self.size)]
+        return notes if len(set(notes)) > 1 else None
+
+    def _wait(self) -> None:
+        start = time.monotonic()
+        while True:
+            waited = time.monotonic() - start
+            # Asked first, since a rank may well arrive and then leave.
+            gone = [r for r in range(self.size) if r != self.rank and self._segment.has_left(r)]
+            missing = [
+                rank
+                for rank in range(self.size)
+                if not flags.has_arrived(self._lines, rank, self._count)
+            ]
+            if not missing:
+                return
+            if lost := [rank for rank in missing if rank in gone]:
+                names = " and ".join(f"rank {rank}" for rank in lost)
+                raise self.give_up(f"{names} died, or left the group")
+            if waited > self._timeout:
+                raise self.give_up(f"rank {missing[0]} did not arrive in {self._timeout:g} s")
+            time.sleep(min(waited / 16, _LONGEST_NAP))
+
+    def give_up(self, reason: str) -> RankLost:
+        """Leave the group, so that any rank that waits for this one gets an error."""
+        self._failure = reason
+        self._segment.leave()
+        return RankLost(reason)
+
+
+_by_group: weakref.WeakKeyDictionary[ProcessGroup, SharedMemory | None] = (
+    weakref.WeakKeyDictionary()
+)
+os.register_at_fork(after_in_child=_by_group.clear)  # A data loader must not keep it alive.
+
+
+def of_group(group: ProcessGroup) -> SharedMemory | None:
+    """None if the ranks cannot share memory. The first call is itself a collective."""
+    try:
+        return _by_group[group]
+    except KeyError:
+        rank, size = group.rank(), group.size()
+    segment = share(group, size * (CAPACITY + flags.LINE))
+    timeout = groups.timeout_of(group)
+    _by_group[group] = SharedMemory(segment, rank, size, timeout) if segment else None
+    return _by_group[group]
+
+
+def shared_memory(group: ProcessGroup | None = None) -> SharedMemory:
+    """The group's buffers and barrier. Every rank must call this."""
+    if shared := of_group(groups.resolve(group)):
+        return shared
+    raise RuntimeError("the group's ranks do not share memory: that takes one user on a Linux host")
