@@ -13,6 +13,7 @@ class Target:
     name: str
     chip: Chip | None = None
     declaration: FakeDevice | None = None
+    cluster: str | None = None  # The address of the Ray cluster whose nodes have the device.
 
     @property
     def is_fake(self) -> bool:

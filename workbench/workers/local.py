@@ -1,12 +1,10 @@
-"""Sends jobs to a warm worker for their target, and watches over them."""
+"""Keeps a warm worker on this machine for each target, and watches over its jobs."""
 
 import atexit
 import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
@@ -14,11 +12,10 @@ import psutil
 from workbench.devices.targets import Target
 from workbench.errors import UsageError
 from workbench.workers import protocol
-from workbench.workers.output import Output
+from workbench.workers.job import Job
 from workbench.workers.process import WorkerProcess
 from workbench.workers.protocol import Activity, WorkerLost
 
-DEFAULT_TIMEOUT = 60.0
 _PATIENCE = 10  # How many timeouts a step may take while a compiler or emulator is seen working.
 _OWN_STEP_SECONDS = 600.0
 _CANCEL_SECONDS = 2.0  # About what starting a new worker would cost.
@@ -26,19 +23,6 @@ _WATCH_SECONDS = 0.1
 
 _workers: dict[Target, WorkerProcess] = {}
 _locks: defaultdict[Target, threading.Lock] = defaultdict(threading.Lock)
-
-
-@dataclass
-class Job:
-    """`function`, a "module:name", runs in the worker as function(request, device, channel)."""
-
-    function: str
-    target: Target
-    request: Any = None
-    timeout: float = DEFAULT_TIMEOUT
-    on_event: Callable[[Any], None] = lambda event: None
-    cancel: threading.Event | None = None
-    output: Output = field(default_factory=Output)
 
 
 def memory_limit() -> int:
@@ -54,9 +38,6 @@ def memory_limit() -> int:
 
 
 def run(job: Job) -> Any:
-    """The job's result. Raises what it raised, or WorkerLost, or Cancelled."""
-    if not job.timeout > 0:
-        raise UsageError(f"timeout must be above zero, not {job.timeout}")
     with _locks[job.target]:
         worker = _worker_for(job.target)
         try:
@@ -132,15 +113,11 @@ class _Watch:
                 self._enforce_limits()
 
     def _pass_on_a_line(self) -> None:
-        try:
-            line = input() + "\n"
-        except EOFError:
-            line = ""
-        self.worker.connection.send((protocol.LINE, line))
+        self.worker.connection.send((protocol.LINE, self.job.read_line()))
         self._begin(self.activity)
 
     def _obey_cancel(self) -> None:
-        if not (self.job.cancel and self.job.cancel.is_set()):
+        if not self.job.is_cancelled:
             return
         if self.cancelled_at is None:
             self.cancelled_at = time.monotonic()
@@ -171,7 +148,6 @@ class _Watch:
 
 
 def shutdown() -> None:
-    """Stop every worker and free its memory. The next call starts a new one."""
     while _workers:
         _workers.popitem()[1].kill()
 

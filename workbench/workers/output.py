@@ -15,7 +15,7 @@ class Output:
         self.text = ""
         self.tail = ""  # The latest standard error, where a crash leaves its stack.
         self._echo = echo
-        self._limit = limit
+        self.limit = limit
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {name: decoder("replace") for name in ("stdout", "stderr")}
 
@@ -26,10 +26,17 @@ class Output:
             return
         if name == "stderr":
             self.tail = (self.tail + text)[-20_000:]
-        if not show or len(self.text) > self._limit:
+        if show:
+            self.add(name, text)
+
+    def add(self, name: str, text: str) -> None:
+        if len(self.text) > self.limit:
             return
-        if len(self.text) + len(text) > self._limit:
-            text = text[: int(self._limit) - len(self.text)] + "\n[further output is dropped]\n"
+        if len(self.text) + len(text) > self.limit:
+            text = text[: int(self.limit) - len(self.text)] + "\n[further output is dropped]\n"
         self.text += text
+        self.show(name, text)
+
+    def show(self, name: str, text: str) -> None:
         if self._echo:
             print(text, end="", file=getattr(sys, name), flush=True)

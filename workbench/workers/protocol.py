@@ -32,3 +32,6 @@ class WorkerLost(Exception):
         super().__init__(message)
         self.kind = kind
         self.activity = activity
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerLost, (self.kind, str(self), self.activity)
