@@ -1,5 +1,6 @@
 import ctypes
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import workbench
+from workbench.candidates.freezing import freeze
 
 
 def sound(x):
@@ -142,3 +144,38 @@ def test_two_hundred_jobs_with_a_quarter_lost():
     assert us.num_fds() == before[0]
     assert us.memory_info().rss < before[1] + 10 * 2**20
     assert worker.memory_info().rss < before[2] + 30 * 2**20
+
+
+def test_a_snapshot_needs_none_of_its_files_on_the_workers_disk(tmp_path, monkeypatch):
+    """As on a cluster's node."""
+    folder = tmp_path / "laptop"
+    files = {
+        "mine.py": "from pack.inner import gate\ndef mine(x):\n    return x * gate(x)\n",
+        "pack/__init__.py": "",
+        "pack/inner.py": "from . import slope\ndef gate(x):\n    return (slope.of() * x).sigmoid()",
+        "pack/slope.py": "def of():\n    from loose import value\n    return value.SLOPE\n",
+        "loose/value.py": "SLOPE = 1.702\n",
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    monkeypatch.syspath_prepend(folder)
+
+    def closure(x):
+        from pack import inner
+
+        return x * inner.gate(x)
+
+    snapshots = [freeze(f"{folder}/mine.py:mine"), freeze(closure)]
+    shutil.rmtree(folder)
+    for snapshot in snapshots:
+        check(snapshot).assert_passed()
+
+
+@pytest.mark.parametrize(
+    ("cluster", "words"), [("local", "'ray://host:port'"), ("", "not ''"), (True, "not True")]
+)
+def test_a_cluster_is_only_ever_an_address(cluster, words):
+    with pytest.raises(workbench.UsageError, match=words):
+        check(sound, cluster=cluster)
+    assert "ray" not in sys.modules or not sys.modules["ray"].is_initialized()

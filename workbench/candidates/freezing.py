@@ -60,7 +60,7 @@ def from_reach(name: str, reach: Reach) -> Snapshot:
         name,
         chunks=chunks,
         files=imported | reach.files,
-        search_path=search_path,
+        search_path=_users_folders(search_path),
         module=f"{package}.__candidate__".lstrip("."),
         path=reach.namespace.get("__file__"),
     )
@@ -68,13 +68,19 @@ def from_reach(name: str, reach: Reach) -> Snapshot:
 
 def freeze_value(value: Any, name: str) -> Snapshot:
     try:
-        pickled, files = pickling.dump(value)
+        pickled, files, modules = pickling.dump(value)
     except Exception as error:
         raise CouldNotRun(
             f"{name} cannot be sent to a worker ({type(error).__name__}: {error}); "
             "put it in a %%kernel cell, or in a file and pass 'file.py:function'"
         ) from None
-    return Snapshot(name, pickled=pickled, files=files, search_path=_search_path())
+    imports = "".join(f"import {module}\n" for module in modules if _is_dotted(module))
+    files = imported_files(imports, "", _search_path()) | files
+    return Snapshot(name, pickled=pickled, files=files, search_path=_users_folders(_search_path()))
+
+
+def _is_dotted(name: str) -> bool:
+    return all(part.isidentifier() for part in name.split("."))
 
 
 def _freeze_file(address: str) -> Snapshot:
@@ -96,10 +102,15 @@ def _freeze_file(address: str) -> Snapshot:
         name,
         chunks=(Chunk(text, str(path)),),
         files=imported_files(text, ".".join(packages), search_path) | {str(path): text},
-        search_path=search_path,
+        search_path=_users_folders(search_path),
         module=".".join([*packages, "__candidate__"]),
         path=str(path),
     )
+
+
+def _users_folders(search_path: tuple[str, ...]) -> tuple[str, ...]:
+    """A worker has installed packages of its own, and on a cluster they are not ours."""
+    return tuple(folder for folder in search_path if is_users_file(f"{folder}/"))
 
 
 def _search_path() -> tuple[str, ...]:

@@ -4,12 +4,14 @@ import difflib
 import importlib
 import inspect
 import linecache
+import os
 import pickle
 import sys
 import traceback
 import types
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
 from typing import Any
 
 import torch
@@ -29,16 +31,28 @@ class _FrozenLoader(SourceFileLoader):
     """Runs a module as it was when submitted. Bytecode on disk can miss a quick edit."""
 
     def get_code(self, fullname: str) -> types.CodeType:
-        text = _frozen.get(self.path) or self.get_source(fullname) or ""
+        is_known = self.path in _frozen or not self.path
+        text = _frozen.get(self.path, "") if is_known else self.get_source(fullname) or ""
         return compile(text, self.path, "exec", dont_inherit=True)
 
 
 class _FrozenFinder:
+    """Finds what was frozen even if it is not on this disk, as on a cluster's node."""
+
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        stems = [os.path.join(folder, name.rpartition(".")[2]) for folder in path or sys.path]
+        for file in (stem + end for stem in stems for end in ("/__init__.py", ".py")):
+            if file in _frozen:
+                return spec_from_file_location(name, file, loader=_FrozenLoader(name, file))
         spec = PathFinder.find_spec(name, path)
         if spec and type(spec.loader) is SourceFileLoader and is_users_file(spec.origin or ""):
             spec.loader = _FrozenLoader(name, spec.origin or "")
+        if spec is None and (
+            folders := [stem for stem in stems if any(f.startswith(f"{stem}/") for f in _frozen)]
+        ):  # A package with no __init__.py.
+            spec = ModuleSpec(name, _FrozenLoader(name, ""), is_package=True)
+            spec.submodule_search_locations = folders
         return spec
 
 

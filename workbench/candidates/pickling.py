@@ -1,6 +1,7 @@
 """Pickles what has no standalone source: lambdas, closures, and modules with their weights."""
 
 import contextlib
+import dis
 import importlib
 import inspect
 import io
@@ -8,6 +9,7 @@ import linecache
 import marshal
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
@@ -29,19 +31,36 @@ def _rebuild_compiled(function: types.FunctionType) -> Any:
     return torch.compile(function)
 
 
+def _imported_by(code: types.CodeType) -> Iterator[str]:
+    """What a function imports when it is called. `from a import b` may mean the module `a.b`."""
+    module = ""
+    for step in dis.get_instructions(code):
+        if step.opname == "IMPORT_NAME" and (module := step.argval):
+            yield module
+        elif step.opname == "IMPORT_FROM" and module:
+            yield f"{module}.{step.argval}"
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _imported_by(constant)
+
+
 class _Pickler(cloudpickle.Pickler):
     """Takes the user's code by value, as it is in memory, and notes the text it came from."""
 
     def __init__(self, file: io.BytesIO, undo: contextlib.ExitStack) -> None:
         super().__init__(file)
         self.files: dict[str, str] = {}
+        self.modules: set[str] = set()  # That the worker will import by name.
         self._undo = undo
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would drop the name of its file.
+            self.modules.update(_imported_by(value))
             return marshal.loads, (marshal.dumps(value),)
         if inspect.ismodule(value) and type(value) is not types.ModuleType:  # As `torch.ops` is.
             return importlib.import_module, (value.__name__,)
+        if inspect.ismodule(value):
+            self.modules.add(value.__name__)
         if type(value).__name__ == "JITFunction":  # It holds a lock, and needs its source.
             options = {name: getattr(value, name) for name in _JIT_OPTIONS}
             if is_users_file(value.fn.__code__.co_filename):
@@ -64,9 +83,9 @@ class _Pickler(cloudpickle.Pickler):
             self._undo.callback(cloudpickle.unregister_pickle_by_value, module)
 
 
-def dump(value: Any) -> tuple[bytes, dict[str, str]]:
+def dump(value: Any) -> tuple[bytes, dict[str, str], list[str]]:
     file = io.BytesIO()
     with contextlib.ExitStack() as undo:
         pickler = _Pickler(file, undo)
         pickler.dump(value)
-    return file.getvalue(), pickler.files
+    return file.getvalue(), pickler.files, sorted(pickler.modules)
