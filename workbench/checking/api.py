@@ -13,6 +13,7 @@ from workbench.checking.report import CaseResult, CheckReport, Failure, Started
 from workbench.checking.reproduction import reproducing_test
 from workbench.checking.request import CheckRequest, Layer
 from workbench.devices.declarations import FakeDevice
+from workbench.devices.targets import Target
 from workbench.errors import CouldNotRun, UsageError
 from workbench.workers import pool, targeting
 from workbench.workers.output import Output
@@ -30,7 +31,9 @@ def check(
     op: Candidate | Layer,
     candidate: Candidate = PRODUCTION,
     *,
-    target: str | FakeDevice | None = None,
+    target: str | FakeDevice | Target | None = None,
+    cluster: str | None = None,
+    world_size: int | None = None,
     example: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,
@@ -52,15 +55,18 @@ def check(
     `compile` also traces and exports it, and tests the ops that it registers with torch.library.
     The check stops at the first failure, unless told to `keep_going`. `timeout` is for one call.
     `on_result` gets the report so far after each case; `echo` passes on what the candidate prints.
+    `cluster` is the address of a Ray cluster to run on. `world_size` is a collective's ranks.
     """
-    where = targeting.resolve(target)
+    where = targeting.resolve(target, cluster)
     name = op.name if isinstance(op, Layer) else name_of(op)
     report = CheckReport(name, name_of(candidate), where.name, backward=backward)
+    report.cluster = where.cluster
     output = Output(echo) if _program is None else Output(limit=math.inf)
 
     def on_event(event: Started | CaseResult) -> None:
-        if isinstance(event, Started):  # Twice, if a crash is tried again in a fresh worker.
-            report.planned, report.ran_on, report.versions = event
+        if isinstance(event, Started):  # Twice, if a crash or a lost node is tried again.
+            report.planned, report.versions = event.planned, event.versions
+            report.ran_on = job.located(event.ran_on)
             report.results.clear()
         else:
             report.results.append(event)
@@ -69,8 +75,14 @@ def check(
                 on_result(report)
 
     try:
+        layer = Layer.of(op, example, kwargs, world_size)
+        report.world_size = layer.world_size
+        if layer.world_size and (backward or compile or _program):
+            raise UsageError(
+                "a collective is checked in plain calls: no backward, compile or debug"
+            )
         request = CheckRequest(
-            Layer.of(op, example, kwargs),
+            layer,
             freeze(candidate),
             parse_cases(cases),
             parse_dtypes(dtypes),
@@ -80,10 +92,11 @@ def check(
             keep_going,
             _program,
             compile,
+            timeout,
         )
-        job = pool.Job(
-            "workbench.checking.job:run", where, request, timeout, on_event, cancel, output
-        )
+        module = "workbench.collectives.check_job" if layer.world_size else "workbench.checking.job"
+        job = pool.Job(f"{module}:run", where, request, timeout, on_event, cancel, output)
+        job.devices = layer.world_size or 1
         report.observations, report.failure, report.repeats, report.batch_invariant = pool.run(job)
         report.finished = True
     except CouldNotRun as reason:
@@ -126,7 +139,11 @@ def debug(
     if isinstance(case, CheckReport):
         if not case.failure:
             raise UsageError("that report has no failure to run again; name a case")
-        options = {"target": case.target, "backward": case.backward} | options
+        options = {
+            "target": case.target,
+            "cluster": case.cluster,
+            "backward": case.backward,
+        } | options
         case = case.failure.smallest
     if isinstance(case, CaseResult):
         program = case.program if program is None else program

@@ -102,6 +102,8 @@ class CheckReport(Report):
     printed: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     finished: bool = False
+    world_size: int | None = None
+    cluster: str | None = None
 
     @property
     def status(self) -> Status:
@@ -115,6 +117,10 @@ class CheckReport(Report):
         """Of the elements judged, the share that match the reference bit for bit."""
         elements = sum(result.elements for result in self.results)
         return sum(result.identical for result in self.results) / elements if elements else None
+
+    def nearest_its_limit(self) -> CaseResult | None:
+        measured = (result for result in self.results if result.allowed)
+        return max(measured, key=lambda r: (r.error or 0) / (r.allowed or 1), default=None)
 
     def with_status(self, status: str) -> list[CaseResult]:
         return [result for result in self.results if result.status == status]

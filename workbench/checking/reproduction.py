@@ -57,6 +57,8 @@ def reproducing_test(request: CheckRequest, target: Target, failure: Failure) ->
     arguments.append(
         f"target=workbench.{target.declaration}" if is_undeclared else f"target={target.name!r}"
     )
+    arguments += [f"cluster={target.cluster!r}"] if target.cluster else []
+    arguments += [f"world_size={layer.world_size}"] if layer.world_size else []
     if failure.is_repeatable:
         arguments.append(f"cases=[{str(failure.smallest.case)!r}]")
     else:

@@ -1,13 +1,17 @@
 """What a caller asks of a worker, as plain data. Nothing here imports torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.candidates.freezing import Candidate, freeze, freeze_value, name_of
 from workbench.candidates.snapshot import Snapshot
 from workbench.cases.recipe import Case
 from workbench.errors import UsageError
+from workbench.workers.job import DEFAULT_TIMEOUT
+
+_COLLECTIVES = ("all_reduce",)
+_WORLD_SIZES = range(2, 65)
 
 
 def as_arguments(
@@ -27,17 +31,38 @@ class Layer:
     name: str
     reference: Snapshot | None = None
     example: Snapshot | None = None
+    world_size: int | None = None  # Of a collective.
 
     @classmethod
     def of(
-        cls, op: "Candidate | Layer", example: Any = None, kwargs: Mapping[str, Any] | None = None
+        cls,
+        op: "Candidate | Layer",
+        example: Any = None,
+        kwargs: Mapping[str, Any] | None = None,
+        world_size: int | None = None,
+    ) -> "Layer":
+        layer = cls._named(op, example, kwargs)
+        if layer.reference or layer.name not in _COLLECTIVES:
+            if world_size is not None:
+                raise UsageError(f"world_size is for {_COLLECTIVES[0]}, not for {layer.name}")
+            return layer
+        if world_size is None:
+            world_size = layer.world_size or _WORLD_SIZES[0]
+        if type(world_size) is not int or world_size not in _WORLD_SIZES:
+            low, high = _WORLD_SIZES[0], _WORLD_SIZES[-1]
+            raise UsageError(f"world_size must be from {low} to {high}, not {world_size!r}")
+        return replace(layer, world_size=world_size)
+
+    @classmethod
+    def _named(
+        cls, op: "Candidate | Layer", example: Any, kwargs: Mapping[str, Any] | None
     ) -> "Layer":
         if isinstance(op, Layer):
             return op
         if example is None and kwargs is None:
             if isinstance(op, str) and ":" not in op:
                 return cls(op)
-            if getattr(op, "__module__", None) == "layerops":
+            if getattr(op, "__module__", None) in ("layerops", "layerops.collectives.entry"):
                 return cls(name_of(op))
             raise UsageError(
                 f"{name_of(op)} is not one of our ops, so give example=(its arguments) too"
@@ -63,3 +88,4 @@ class CheckRequest:
     keep_going: bool = False
     program: tuple[int, ...] | None = None  # To debug.
     compile: bool = False
+    timeout: float = DEFAULT_TIMEOUT  # For a job that watches over ranks of its own.

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from workbench.candidates.freezing import PRODUCTION, Candidate, freeze
@@ -11,11 +12,12 @@ from workbench.checking.api import check
 from workbench.checking.report import CheckReport, Started
 from workbench.checking.request import Layer
 from workbench.devices.declarations import FakeDevice
-from workbench.errors import CouldNotRun
+from workbench.devices.targets import Target
+from workbench.errors import CouldNotRun, UsageError
 from workbench.timing.report import BenchReport, Cell
 from workbench.timing.request import BenchRequest
+from workbench.timing.sharing import shares, timing_job
 from workbench.workers import pool, targeting
-from workbench.workers.output import Output
 from workbench.workers.protocol import WorkerLost
 
 
@@ -23,7 +25,9 @@ def bench(
     op: Candidate | Layer,
     candidate: Candidate = PRODUCTION,
     *,
-    target: str | FakeDevice | None = None,
+    target: str | FakeDevice | Target | None = None,
+    cluster: str | None = None,
+    world_size: int | None = None,
     example: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     dtypes: Any = None,
@@ -40,47 +44,37 @@ def bench(
 
     `between_matmuls` times each call straight after a matrix product, as in a model.
     `most_elements` leaves out larger inputs. `verdict` is a check that you have already run.
+    On a `cluster`, the inputs are shared among its devices. `world_size` is a collective's ranks.
     """
-    where = targeting.resolve(target)
-
-    def run(function: str, on_event: Callable[[Any], None] = lambda event: None) -> Any:
-        silent = Output(echo=False)  # The check has shown what it prints.
-        name = f"workbench.timing.job:{function}"
-        return pool.run(pool.Job(name, where, request, timeout, on_event, cancel, silent))
-
-    first_call = None
+    where, first_call = targeting.resolve(target, cluster), None
     with contextlib.suppress(CouldNotRun, WorkerLost):  # The check meets these too, and explains.
-        op, candidate = Layer.of(op, example, kwargs), freeze(candidate)
-        chosen = None if peers is None else several(peers)
+        layer, candidate = Layer.of(op, example, kwargs, world_size), freeze(candidate)
+        op, chosen = layer, None if peers is None else several(peers)
+        if layer.world_size and between_matmuls:
+            raise UsageError("between_matmuls is not for a collective")
         request = BenchRequest(
-            op,
+            layer,
             candidate,
             parse_cases(cases),
             parse_dtypes(dtypes),
             chosen,
             most_elements,
             between_matmuls,
+            timeout,
         )
-        first_call = None if where.is_fake else run("first_call")
+        if not (where.is_fake or layer.world_size):
+            first_call = pool.run(
+                timing_job("workbench.timing.job:first_call", where, request, cancel)
+            )
     if verdict is None:
         options: dict[str, Any] = {"dtypes": dtypes, "timeout": timeout, "cancel": cancel}
-        verdict = check(op, candidate, target=target, example=example, kwargs=kwargs, **options)
+        verdict = check(op, candidate, target=where, example=example, kwargs=kwargs, **options)
     report = BenchReport(verdict.op, verdict.candidate, where.name, where.is_fake, verdict)
     report.first_call, report.reason = first_call, verdict.reason
     if verdict.status == "could_not_run":
         return report
-
-    def on_event(event: Started | Cell) -> None:
-        if isinstance(event, Started):
-            report.planned, report.ran_on, _ = event
-            report.cells.clear()
-        else:
-            report.cells.append(event)
-            if on_result:
-                on_result(report)
-
     try:
-        run("run", on_event)
+        _measure(report, request, where, on_result, cancel)
     except CouldNotRun as reason:
         report.reason = str(reason)
     except WorkerLost as lost:
@@ -90,3 +84,38 @@ def bench(
     if report.status == "could_not_run" and not report.reason:
         report.reason = "no case was timed"
     return report
+
+
+def _measure(
+    report: BenchReport,
+    request: BenchRequest,
+    where: Target,
+    on_result: Callable[[BenchReport], None] | None,
+    cancel: threading.Event | None,
+) -> None:
+    module = (
+        "workbench.collectives.bench_job" if request.layer.world_size else "workbench.timing.job"
+    )
+    requests, lock = shares(request, where, cancel), threading.Lock()
+    by_share: list[list[Cell]] = [[] for _ in requests]
+
+    def run(index: int, cancel: threading.Event | None) -> None:
+        job, hardware = timing_job(f"{module}:run", where, requests[index], cancel), ""
+
+        def on_event(event: Started | Cell) -> None:
+            nonlocal hardware
+            with lock:
+                if isinstance(event, Started):
+                    report.planned = max(event.planned, len(requests))
+                    hardware, by_share[index] = job.located(event.ran_on), []
+                else:
+                    by_share[index].append(replace(event, ran_on=hardware))
+                report.cells = [cell for cells in by_share for cell in cells]
+                report.ran_on = "; ".join(dict.fromkeys(c.ran_on for c in report.cells)) or hardware
+                if on_result and isinstance(event, Cell):
+                    on_result(report)
+
+        job.on_event = on_event
+        pool.run(job)
+
+    pool.fan_out(where, run, range(len(requests)), cancel)

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass, field
+from itertools import combinations, pairwise
 from typing import Literal
 
 from workbench.cases.recipe import Case
@@ -33,6 +34,10 @@ class Timing:
         )
         return low, high
 
+    def is_tied_with(self, peer: "Timing") -> bool:
+        low, high = self.speedup_range(peer)
+        return low <= 1 <= high or abs(peer.median / self.median - 1) < _LEAST_NOISE
+
 
 @dataclass(frozen=True)
 class Step:
@@ -58,6 +63,7 @@ class Cell:
     left_out: dict[str, str] = field(default_factory=dict)  # Who was not timed, and why.
     peak_bytes: int | None = None  # That one call takes from torch, its output included.
     profile: tuple[Step, ...] = ()
+    ran_on: str = ""  # With its peers. On a cluster, another cell may have run elsewhere.
 
     @property
     def fastest_peer(self) -> Timing | None:
@@ -76,14 +82,24 @@ class Cell:
     def outcome(self) -> Literal["faster", "tie", "slower"] | None:
         if not (self.speedup and self.candidate and self.fastest_peer):
             return None
-        low, high = self.candidate.speedup_range(self.fastest_peer)
-        if low <= 1 <= high or abs(self.speedup - 1) < _LEAST_NOISE:
+        if self.candidate.is_tied_with(self.fastest_peer):
             return "tie"
         return "faster" if self.speedup > 1 else "slower"
 
     @property
     def roofline_share(self) -> float | None:
         return self.bound / self.candidate.median if self.bound and self.candidate else None
+
+
+@dataclass(frozen=True)
+class Crossover:
+    """Two neighbouring sizes, between which one implementation overtakes another."""
+
+    dtype: str
+    below: int
+    above: int
+    faster_below: str
+    faster_above: str
 
 
 @dataclass(repr=False)
@@ -113,6 +129,30 @@ class BenchReport(Report):
         """The geometric mean over each cell's fastest peer. A failing kernel has none."""
         speedups = [cell.speedup for cell in self.cells if cell.speedup]
         return statistics.geometric_mean(speedups) if speedups and self.passed else None
+
+    def curves(self, dtype: str) -> dict[str, dict[int, Timing]]:
+        """For the candidate and each peer, its timing at each size in bytes."""
+        found: dict[str, dict[int, Timing]] = {}
+        for cell in sorted(self.cells, key=lambda cell: cell.bytes):
+            if cell.candidate and cell.case.dtype == dtype:
+                found.setdefault(self.candidate, {})[cell.bytes] = cell.candidate
+                for peer in cell.peers:
+                    found.setdefault(peer.name, {}).setdefault(cell.bytes, peer)
+        return found
+
+    def crossovers(self) -> list[Crossover]:
+        """Sizes at which two are tied are passed over, so that noise crosses nothing."""
+        found = []
+        for dtype in dict.fromkeys(cell.case.dtype for cell in self.cells):
+            for (one, ours), (other, theirs) in combinations(self.curves(dtype).items(), 2):
+                winners = [
+                    (size, one if ours[size].median < theirs[size].median else other)
+                    for size in ours
+                    if size in theirs and not ours[size].is_tied_with(theirs[size])
+                ]
+                for (below, before), (above, after) in pairwise(winners):
+                    found += [Crossover(dtype, below, above, before, after)] * (before != after)
+        return found
 
     def __repr__(self) -> str:
         return f"<bench {self.status}: {self.candidate} as {self.op} on {self.target}>"

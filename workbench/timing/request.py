@@ -6,6 +6,7 @@ from typing import Any
 from workbench.candidates.snapshot import Snapshot
 from workbench.cases.recipe import Case
 from workbench.checking.request import Layer
+from workbench.workers.job import DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class BenchRequest:
     peers: tuple[str, ...] | None = None
     most_elements: int | None = None
     between_matmuls: bool = False
+    timeout: float = DEFAULT_TIMEOUT  # For a job that watches over ranks of its own.
 
 
 @dataclass(frozen=True)

@@ -5,25 +5,27 @@ import math
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from workbench.candidates.freezing import Candidate, freeze
 from workbench.cases.recipe import Case, Cases, parse_cases, parse_dtypes, several
 from workbench.checking.api import check
 from workbench.checking.request import Layer
 from workbench.devices.declarations import FakeDevice
-from workbench.errors import UsageError
+from workbench.devices.targets import Target
+from workbench.errors import CouldNotRun, UsageError
 from workbench.reports import Report, Status
 from workbench.shipping.destination import FORMAT, destination, write_atomically
 from workbench.timing.request import BenchRequest, SweepRequest
+from workbench.timing.sharing import shares, timing_job
 from workbench.workers import pool, targeting
-from workbench.workers.output import Output
 from workbench.workers.protocol import WorkerLost
 
 Setting = tuple[tuple[str, Any], ...]
+Item = TypeVar("Item")
 _CHECKING_SHARE = 0.6  # Of the budget. The rest is for timing.
 _MOST_SETTINGS = 10_000
 
@@ -107,6 +109,7 @@ def tune(
     *,
     budget: float = 120,
     target: str | FakeDevice | None = None,
+    cluster: str | None = None,
     example: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     dtypes: Any = None,
@@ -119,6 +122,7 @@ def tune(
     """Sweep the kernel's keyword arguments, as in {"block": [512, 1024]}, for `budget` seconds.
 
     Each setting is checked in full, and those that pass are timed side by side on `cases`.
+    On a `cluster`, the settings and then the cases are shared among its devices.
     """
     space = {name: several(values) for name, values in space.items()}
     values = [value for each in space.values() for value in each]
@@ -126,35 +130,72 @@ def tune(
         raise UsageError('give each parameter its values, as in {"block": [512, 1024]}')
     if not all(value is None or isinstance(value, int | float | str) for value in values):
         raise UsageError("a parameter's values must be numbers, strings, booleans or None")
-    start, where = time.monotonic(), targeting.resolve(target)
+    start, where = time.monotonic(), targeting.resolve(target, cluster)
     layer, snapshot = Layer.of(op, example, kwargs), freeze(candidate)
+    if layer.world_size:
+        raise UsageError(f"{layer.name} is a collective, which cannot be tuned")
     report = TuneReport(layer.name, snapshot.name, where.name, snapshot.source_digest, count)
-    for setting in _shuffled(space, count):
-        options: dict[str, Any] = {"dtypes": dtypes, "timeout": timeout, "cancel": cancel}
-        verdict = check(layer, replace(snapshot, parameters=setting), target=target, **options)
-        if verdict.passed:
-            report.sound.append(dict(setting))
-        else:
-            why = verdict.failure.first.detail if verdict.failure else verdict.reason
-            report.dropped[" ".join(f"{n}={v}" for n, v in setting)] = why.splitlines()[0]
-        on_result(report)
-        if time.monotonic() - start > _CHECKING_SHARE * budget:
-            break
+    lock = threading.Lock()
 
+    def try_setting(setting: Setting, cancel: threading.Event | None) -> None:
+        options: dict[str, Any] = {"dtypes": dtypes, "timeout": timeout, "cancel": cancel}
+        verdict = check(layer, replace(snapshot, parameters=setting), target=where, **options)
+        with lock:
+            if verdict.passed:
+                report.sound.append(dict(setting))
+            else:
+                why = verdict.failure.first.detail if verdict.failure else verdict.reason
+                report.dropped[" ".join(f"{n}={v}" for n, v in setting)] = why.splitlines()[0]
+            on_result(report)
+
+    settings = _until(start + _CHECKING_SHARE * budget, _shuffled(space, count))
+    pool.fan_out(where, try_setting, settings, cancel)
     if where.is_fake or not report.sound:
         report.reason = "a fake target has no timings" if report.sound else "no setting passed"
         return report
-    request = SweepRequest(
-        BenchRequest(
-            layer, snapshot, parse_cases(cases), parse_dtypes(dtypes), None, most_elements
-        ),
-        tuple(tuple(setting.items()) for setting in report.sound),
-        start + budget - time.monotonic(),
+    request = BenchRequest(
+        layer,
+        snapshot,
+        parse_cases(cases),
+        parse_dtypes(dtypes),
+        None,
+        most_elements,
+        False,
+        timeout,
     )
-    function, silent = "workbench.timing.sweep:run", Output(echo=False)
     try:
-        pool.run(pool.Job(function, where, request, timeout, report.winners.append, cancel, silent))
+        report.winners = _winners(report.sound, request, where, start + budget, cancel)
+    except CouldNotRun as reason:
+        report.reason = str(reason)
     except WorkerLost as lost:
-        report.winners.clear()
         report.reason = f"the worker {lost}, while {lost.activity.description}"
     return report
+
+
+def _until(deadline: float, items: Iterable[Item]) -> Iterator[Item]:
+    """The first item, however late it is."""
+    for item in items:
+        yield item
+        if time.monotonic() > deadline:
+            return
+
+
+def _winners(
+    sound: list[dict[str, Any]],
+    request: BenchRequest,
+    where: Target,
+    deadline: float,
+    cancel: threading.Event | None,
+) -> list[Winner]:
+    settings = tuple(tuple(setting.items()) for setting in sound)
+    requests = shares(request, where, cancel)
+    by_share: list[dict[Case, Winner]] = [{} for _ in requests]
+
+    def sweep(index: int, cancel: threading.Event | None) -> None:
+        job = timing_job("workbench.timing.sweep:run", where, requests[index], cancel)
+        job.request = SweepRequest(requests[index], settings, deadline - time.monotonic())
+        job.on_event = lambda winner: by_share[index].update({winner.case: winner})
+        pool.run(job)
+
+    pool.fan_out(where, sweep, _until(deadline, range(len(requests))), cancel)
+    return [winner for winners in by_share for winner in winners.values()]

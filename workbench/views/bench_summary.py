@@ -19,8 +19,13 @@ def duration(seconds: float) -> str:
     )
 
 
+def size_in_words(size: int) -> str:
+    scale, unit = (2**20, "MiB") if size >= 2**20 else (2**10, "KiB") if size >= 2**10 else (1, "B")
+    return f"{size / scale:.4g} {unit}"
+
+
 def headline(report: BenchReport) -> str:
-    subject = f"{report.candidate} as {report.op} on {report.target}"
+    subject = check_summary.subject_of(report.check)
     if report.status == "could_not_run":
         return f"{subject}: {report.reason}"
     if not report.check.passed:
@@ -88,10 +93,17 @@ def notes(report: BenchReport) -> list[str]:
     for name, count in Counter(name for cell in report.cells for name in cell.left_out).items():
         why = next(cell.left_out[name] for cell in report.cells if name in cell.left_out)
         found.append(f"{name} is left out of {counted(count, 'cell')}: {why}")
+    for crossover in report.crossovers() if report.check.world_size else ():
+        found.append(
+            f"In {crossover.dtype}, {crossover.faster_above} overtakes {crossover.faster_below} "
+            f"between {size_in_words(crossover.below)} and {size_in_words(crossover.above)}."
+        )
     if len(report.cells) > 1:
         shared = set.intersection(*(set(str(cell.case).split()) for cell in report.cells))
         words = [word for word in str(report.cells[0].case).split() if word in shared]
         found += [f"Every input has {' '.join(words)}."] if words else []
+    if len({cell.ran_on for cell in report.cells if cell.ran_on}) > 1:
+        found.append("Inputs ran on several devices: compare along a row, not down a column.")
     if report.first_call:
         found.append(
             f"The first call took {duration(report.first_call)}, with any loading and compiling."

@@ -21,8 +21,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def subject_of(report: CheckReport) -> str:
+    ranks = f" with {report.world_size} ranks" if report.world_size else ""
+    return f"{report.candidate} as {report.op} on {report.target}{ranks}"
+
+
 def headline(report: CheckReport) -> str:
-    subject = f"{report.candidate} as {report.op} on {report.target}"
+    subject = subject_of(report)
     if report.failure:
         names = [cause.name for cause in report.failure.causes]
         return f"{subject}: {', '.join(names) or report.failure.first.kind.replace('_', ' ')}"
@@ -73,8 +78,8 @@ def _listed(values: Iterable[object]) -> str:
 def _coverage(report: CheckReport) -> list[str]:
     cases = [result.case for result in report.with_status("passed")]
     settings = []
-    for name, _ in cases[0].settings:
-        seen = sorted({case[name] for case in cases})
+    for name in dict.fromkeys(name for case in cases for name, _ in case.settings):
+        seen = sorted({value for case in cases for each, value in case.settings if each == name})
         settings.append(
             f"{name} " + (_listed(seen) if len(seen) < 5 else f"{seen[0]} to {seen[-1]:,}")
         )
@@ -90,8 +95,7 @@ def _coverage(report: CheckReport) -> list[str]:
 
 def _results(report: CheckReport) -> list[str]:
     lines = []
-    if measured := [result for result in report.results if result.allowed]:
-        worst = max(measured, key=lambda result: (result.error or 0) / (result.allowed or 1))
+    if worst := report.nearest_its_limit():
         lines.append(
             f"nearest its limit: {worst.error:.3g} of {worst.allowed:.3g} units, on {worst.case}"
         )

@@ -3,13 +3,14 @@
 import base64
 import math
 from html import escape
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
 from workbench.checking.diff import ULP_EDGES, Diff
 from workbench.timing.report import BenchReport
-from workbench.views.bench_summary import labels
+from workbench.views.bench_summary import labels, size_in_words
 
 Figure = dict[str, Any]
 # Okabe and Ito's colours, which colour-blind readers tell apart.
@@ -222,8 +223,55 @@ def roofline(report: BenchReport) -> Figure:
     )
 
 
+def time_by_size(report: BenchReport, dtype: str | None = None) -> Figure:
+    """In one dtype, the first by default. A band marks where one overtakes another."""
+    dtype = dtype or report.cells[0].case.dtype
+    curves = report.curves(dtype)
+    traces = [
+        {
+            "type": "scatter",
+            "mode": "lines+markers",
+            "name": escape(name),
+            "x": list(curve),
+            "y": [timing.median for timing in curve.values()],
+            "marker": {"color": colour, "symbol": symbol, "size": 7},
+        }
+        for (name, curve), colour, symbol in zip(curves.items(), cycle(_SERIES), cycle(_SYMBOLS))
+    ]
+    bands, words = [], []
+    for place, each in enumerate(c for c in report.crossovers() if c.dtype == dtype):
+        band = {"type": "rect", "x0": each.below, "x1": each.above, "yref": "paper", "y0": 0}
+        bands.append(band | {"y1": 1, "fillcolor": _RULE, "opacity": 0.5, "line": {"width": 0}})
+        words.append(
+            {
+                "text": escape(f"{each.faster_above} overtakes {each.faster_below}"),
+                "x": math.log10(each.below * each.above) / 2,
+                "yref": "paper",
+                "y": 1 - 0.08 * place,
+                "showarrow": False,
+            }
+        )
+    sizes = sorted({size for curve in curves.values() for size in curve})
+    ticks = {"tickvals": sizes, "ticktext": list(map(size_in_words, sizes))}
+    failing = "" if report.check.passed else ", of a kernel that FAILS"
+    return _figure(
+        f"Time against size, in {dtype}, on {report.ran_on}{failing}",
+        traces,
+        _titled("each rank's input", type="log", **ticks),
+        _titled("time for a call", type="log", exponentformat="SI", ticksuffix="s", dtick=1),
+        shapes=bands,
+        annotations=words,
+        showlegend=True,
+        height=340,
+    )
+
+
 def of_bench(report: BenchReport) -> list[Figure]:
-    return [speedups(report), roofline(report)] if any(c.candidate for c in report.cells) else []
+    if not any(cell.candidate for cell in report.cells):
+        return []
+    if report.check.world_size:
+        return [time_by_size(report), speedups(report)]
+    return [speedups(report), roofline(report)]
 
 
 def of_diff(diff: Diff) -> list[Figure]:

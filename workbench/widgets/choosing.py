@@ -9,7 +9,7 @@ from workbench.cases.recipe import DTYPES, VALUES
 from workbench.devices.targets import fake_names
 from workbench.views import html
 from workbench.widgets.parts import Panel, labelled, row
-from workbench.widgets.session import ALL, AUTO
+from workbench.widgets.state import ALL, AUTO
 
 
 class Picker(Panel):

@@ -17,8 +17,9 @@ from workbench.widgets.time_panel import TimePanel, TunePanel
 class Lab(Panel):
     """`Lab("rms_norm")`, or `Lab(my_reference, example=(x, w))`, with an optional candidate.
 
-    The options are `target`, `dtype`, `values`, `shape`, `backward` and `history`. Later, set them
-    on `lab.session`, which also holds the results; `lab.wait()` blocks and gives the verdict.
+    The options are `target`, `cluster`, `dtype`, `values`, `shape`, `backward`, `history`, and a
+    collective's `world_size`. Later, set any of the first six on `lab.session`, which also holds
+    the results; `lab.wait()` blocks and gives the verdict.
     """
 
     def build(self) -> Sequence[Any]:

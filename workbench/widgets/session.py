@@ -1,4 +1,4 @@
-"""What is being worked on, and the current results. Every widget is a view of one of these."""
+"""Keeps the results in step with the choices. Every widget is a view of one session."""
 
 import os
 import threading
@@ -7,58 +7,31 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from traitlets import Any as Anything
-from traitlets import Bool, HasTraits, Tuple, Unicode, observe
+from traitlets import observe
 
 from workbench.candidates import cells
-from workbench.candidates.freezing import PRODUCTION, Candidate, freeze, name_of
+from workbench.candidates.freezing import PRODUCTION, Candidate
 from workbench.candidates.snapshot import Snapshot
-from workbench.cases.recipe import Case, dtype_name
+from workbench.cases.recipe import dtype_name
 from workbench.checking.api import check
-from workbench.checking.diff import diff
+from workbench.checking.diff import Diff, diff
 from workbench.checking.report import CheckReport
 from workbench.checking.request import Layer
-from workbench.devices import targets
 from workbench.devices.declarations import FakeDevice
-from workbench.errors import CouldNotRun, UsageError
+from workbench.errors import UsageError
 from workbench.history import History
 from workbench.timing.api import bench
+from workbench.widgets.offers import Offers
 from workbench.widgets.runner import Runner, Task
-from workbench.widgets.watching import Watcher
-from workbench.workers import pool, targeting
+from workbench.widgets.state import ALL, State
+from workbench.workers import pool
 
-ALL, AUTO = "all", "default"
 _CHECK, _DIFF, _LIST, ACTION, _GRID, _QUICK_TIMING, _TIMING = range(7)
 _STOPS_THE_WORKER = ("crashed", "hung", "exited", "out_of_memory", "illegal_access")
-_MOST_TIMED_ELEMENTS = 5_000_000  # Unless a shape is asked for: an edit should be timed in seconds.
 
 
-class Session(HasTraits):
+class Session(State):
     """Set a choice and the results follow, in the background. `wait()` blocks until they have."""
-
-    # The choices.
-    candidate = Unicode()
-    target = Unicode(AUTO)
-    dtype = Unicode(ALL)
-    values = Unicode(ALL)
-    shape = Unicode()  # As "rows=4 width=1000".
-    backward = Bool(False)
-    case = Anything()  # The one in the diff,
-    against = Unicode()  # the candidate that it is compared with,
-    output = Anything()  # and the part of it that is shown.
-    window = Anything()
-    # The results. Each is None from the moment that it no longer describes the choices.
-    report = Anything()
-    grid = Tuple()
-    diff = Anything()
-    timing = Anything()
-    error = Anything()
-    # The state.
-    snapshot = Anything()
-    names = Tuple()
-    activity = Unicode()
-    progress = Tuple((0, 0))
-    last_run = Anything()
 
     def __init__(
         self,
@@ -68,6 +41,8 @@ class Session(HasTraits):
         example: Any = None,
         kwargs: Mapping[str, Any] | None = None,
         target: str | FakeDevice | None = None,
+        cluster: str | None = None,
+        world_size: int | None = None,
         dtype: Any = ALL,
         history: str | os.PathLike[str] | None = None,
         **choices: Any,
@@ -75,17 +50,14 @@ class Session(HasTraits):
         self._is_started = False
         if unknown := choices.keys() - {"values", "shape", "backward"}:
             raise TypeError(f"unknown option {unknown.pop()!r}")
-        super().__init__(**choices, dtype=dtype_name(dtype))
-        self.layer, self.history = Layer.of(op, example, kwargs), History(history)
+        layer = Layer.of(op, example, kwargs, world_size)
+        super().__init__(layer, target, **choices, cluster=cluster, dtype=dtype_name(dtype))
+        self.history = History(history)
         self.wanted: set[str] = set()
         self.runner = Runner(self._on_start, self.fail)
-        self._watcher = Watcher(self._refreeze)
-        self._device = target if isinstance(target, FakeDevice) else None
+        self.candidates = Offers(self._refreeze)
         self._has_compiled_peer: set[Any] = set()
         self._progress_shown = 0.0
-        if where := targets.parse(target):
-            self.target = where.name if self._device else str(target or where.name).strip().lower()
-        self.candidates: dict[str, Candidate] = {}
         if self.layer.reference:
             self.candidate = self._register(self.layer.reference, "reference")
         else:
@@ -116,34 +88,13 @@ class Session(HasTraits):
         self.candidate = name
 
     def _register(self, candidate: Candidate, name: str | None = None) -> str:
-        if isinstance(candidate, str | os.PathLike):
-            name, candidate = name or str(candidate), str(candidate)
-            if ":" in candidate:  # The notebook may change its folder later.
-                candidate = os.path.abspath(os.path.expanduser(candidate))
-        else:
-            name, candidate = name or name_of(candidate), freeze(candidate)
-        self.candidates[name] = candidate
+        name = self.candidates.add(candidate, name)
         self.names = tuple(self.candidates)
         return name
 
     def _on_cell(self, kernel: cells.CellKernel) -> None:
         if kernel.op in (None, self.layer.name):
             self.add(kernel.snapshot)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The target and dtypes, as the calls take them."""
-        is_own = self._device and self.target == f"fake:{self._device.name}"
-        target = self._device if is_own else None if self.target == AUTO else self.target
-        return {"target": target, "dtypes": None if self.dtype == ALL else self.dtype}
-
-    @property
-    def cases(self) -> list[Case] | None:
-        """None for the full check."""
-        if self.values == ALL and not self.shape.strip():
-            return None
-        case = Case.parse(self.shape)
-        return [case if self.values == ALL else case.changed(values=self.values)]
 
     def wait(self, timeout: float | None = None) -> CheckReport | None:
         """The verdict, once all work is done. Raises what went wrong in the background."""
@@ -164,13 +115,13 @@ class Session(HasTraits):
 
     def close(self) -> None:
         self._is_started = False
-        self._watcher.watch(())
+        self.candidates.stop_watching()
         self.cancel()
 
     def fail(self, error: Exception) -> None:
         self.error = error
 
-    @observe("candidate", "target", "dtype", "values", "shape", "backward")
+    @observe("candidate", "target", "cluster", "dtype", "values", "shape", "backward")
     def refresh(self, change: Any = None) -> None:
         if not self._is_started:
             return
@@ -179,25 +130,19 @@ class Session(HasTraits):
             if self.candidate not in self.candidates:
                 self._register(self.candidate)
             self.report = self.case = self.diff = self.timing = self.error = None
-            self.grid, self.activity, self.snapshot = (), "checking", self._freeze()
+            self.grid, self.activity = (), "checking"
+            self.snapshot = self.candidates.freeze_and_watch(self.candidate)
             chosen = self.snapshot or self.candidates[self.candidate]
             self.runner.submit(
                 Task(_CHECK, "checking", partial(self._check, chosen), self._on_report)
             )
 
-    def _freeze(self) -> Snapshot | None:
-        candidate = self.candidates[self.candidate]
-        file = candidate.rpartition(":")[0] if isinstance(candidate, str) else ""
-        try:
-            snapshot = freeze(candidate)
-        except CouldNotRun:  # The check will say why.
-            snapshot = None
-        self._watcher.watch([file, *(snapshot.files if snapshot else ())] if file else ())
-        return snapshot
-
     def _refreeze(self) -> None:
         with self.runner.lock:
-            if self._is_started and self._freeze() != self.snapshot:
+            if (
+                self._is_started
+                and self.candidates.freeze_and_watch(self.candidate) != self.snapshot
+            ):
                 self.refresh()
 
     def _on_start(self, label: str) -> None:
@@ -224,8 +169,7 @@ class Session(HasTraits):
 
     def _on_report(self, report: CheckReport) -> None:
         self.report, self.grid = report, tuple(report.results)
-        measured = [result for result in report.results if result.allowed]
-        nearest = max(measured, key=lambda r: (r.error or 0) / (r.allowed or 1), default=None)
+        nearest = report.nearest_its_limit()
         shown = report.failure.first if report.failure else nearest or next(iter(self.grid), None)
         self.case = shown and shown.case
         self._follow_up()
@@ -238,8 +182,7 @@ class Session(HasTraits):
             self.last_run = self.history.add(self.snapshot, report)
 
     def ask_worker(self, function: str, request: Any, stop: threading.Event | None = None) -> Any:
-        where = targeting.resolve(self.options["target"])
-        return pool.run(pool.Job(function, where, request, cancel=stop))
+        return pool.run(pool.Job(function, self.where(), request, cancel=stop))
 
     def _list(self, stop: threading.Event) -> tuple[str, ...]:
         function = "workbench.candidates.copies:implementations_of"
@@ -265,11 +208,12 @@ class Session(HasTraits):
             # torch.compile takes many seconds the first time, so the other peers go ahead of it.
             is_fake = report.target.startswith("fake") or report.target == "meta"
             is_new = (self.target, self.dtype, self.shape) not in self._has_compiled_peer
-            if not is_fake and (is_new or report.failure):
+            is_staged = not (is_fake or self.layer.world_size)
+            if is_staged and (is_new or report.failure):
                 submit(
                     Task(_QUICK_TIMING, "timing", partial(self._time, True), self._on_quick_timing)
                 )
-            if is_fake or not report.failure:
+            if not (is_staged and report.failure):
                 submit(Task(_TIMING, "timing", partial(self._time, False), self._on_timing))
 
     def _on_grid(self, report: CheckReport) -> None:
@@ -292,24 +236,16 @@ class Session(HasTraits):
             against = self.candidates.get(self.against, self.against or None)
             view = {"against": against, "output": self.output, "window": self.window}
             given = (self.layer, self.snapshot, self.case)
-            work = partial(
-                diff, *given, **view, target=self.options["target"], backward=self.backward
-            )
-            deliver = partial(setattr, self, "diff")
-            self.runner.submit(
-                Task(_DIFF, "drawing the diff", lambda stop: work(cancel=stop), deliver)
-            )
 
-    def timed(self) -> dict[str, Any]:
-        """The options that choose what is timed: one dtype, at the chosen shape or a few sizes."""
-        ran = [result.case.dtype for result in self.grid if result.status != "skipped"]
-        usual = (
-            "bfloat16" if "bfloat16" in ran and not self.layer.reference else next(iter(ran), None)
-        )
-        options = self.options | {"dtypes": self.options["dtypes"] or usual}
-        if self.shape.strip():
-            return options | {"cases": self.shape}
-        return options | {"most_elements": _MOST_TIMED_ELEMENTS}
+            def work(stop: threading.Event) -> Diff:
+                if self.layer.world_size:
+                    return Diff(given[2], "A collective has no diff; its report names the rank.")
+                where: Any = self.where()
+                return diff(*given, **view, target=where, backward=self.backward, cancel=stop)
+
+            self.runner.submit(
+                Task(_DIFF, "drawing the diff", work, partial(setattr, self, "diff"))
+            )
 
     def _time(self, is_quick: bool, stop: threading.Event) -> Any:
         others = (

@@ -31,13 +31,14 @@ class ShipPanel(Panel):
     def preview(self, into: str | None = None) -> None:
         """Run the exhaustive check, and show what a promotion would write."""
         session = self.session
-        given, target = (session.layer, session.snapshot), session.options["target"]
+        given = session.layer, session.snapshot
 
         def work(stop: threading.Event) -> Promotion:
             def progress(report: Any) -> None:
                 session.show_progress(len(report.results), report.planned)
 
-            return plan_promotion(*given, into=into, target=target, on_result=progress, cancel=stop)
+            where: Any = session.where()
+            return plan_promotion(*given, into=into, target=where, on_result=progress, cancel=stop)
 
         self._draw(None)
         session.act("checking exhaustively", work, self._draw)

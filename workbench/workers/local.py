@@ -126,7 +126,7 @@ class _Watch:
             raise protocol.Cancelled
 
     def _enforce_limits(self) -> None:
-        resident, is_compiling = self.worker.family()
+        resident, is_compiling = self.worker.family(self.memory_limit)
         if resident > self.memory_limit:
             message = (
                 f"took more than {self.memory_limit / 2**30:.1f} GB of memory"

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from workbench.tracebacks import is_users_file
+from workbench.workers import endings, scratch
 from workbench.workers.output import Output
 
 _ENVIRONMENT = {
@@ -25,7 +25,6 @@ _ENVIRONMENT = {
     # Inductor's pool of compilers would hold a copy of torch for each core.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }
-_STACK_LINE = re.compile(r'^  File "(.*)", line (\d+) in (\S+)$', re.MULTILINE)
 
 
 class WorkerProcess:
@@ -33,13 +32,14 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         watched, self._lifeline = os.pipe()
         inherited = (theirs.fileno(), watched)
+        self._scratch = scratch.new_path()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "workbench.workers.serve", *map(str, inherited)],
             pass_fds=inherited,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env={**os.environ, **_ENVIRONMENT, **environment},
+            env={**os.environ, **_ENVIRONMENT, **environment, scratch.VARIABLE: self._scratch},
             start_new_session=True,  # A group of its own: its children are killed with it.
         )
         theirs.close()
@@ -68,11 +68,14 @@ class WorkerProcess:
                 output.drain(name, pipe)
         return message
 
-    def family(self) -> tuple[int, bool]:
+    def family(self, limit: int) -> tuple[int, bool]:
         """The bytes that it and its children hold, and whether a child (a compiler) is busy."""
         try:
             children = self._stats.children(recursive=True)
             resident = sum(member.memory_info().rss for member in (self._stats, *children))
+            if resident > limit and children:  # Ranks share most of their pages. This is slower.
+                sizes = (member.memory_full_info() for member in (self._stats, *children))
+                resident = sum(getattr(size, "pss", size.uss) for size in sizes)
             return resident, any(child.status() == psutil.STATUS_RUNNING for child in children)
         except psutil.Error:
             return 0, False
@@ -81,14 +84,7 @@ class WorkerProcess:
         """The kind of ending and a sentence about it, for a worker that has stopped answering."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
-        code = self._process.returncode
-        if code is None:
-            return "crashed", "closed the worker's connection"
-        if code >= 0:
-            return "exited", f"exited the process with status {code}"
-        cause = f"{signal.Signals(-code).name}, {signal.strsignal(-code)}".lower().split(", ")
-        hint = ", as when memory runs out" if -code == signal.SIGKILL else ""
-        return "crashed", f"crashed with {cause[0].upper()} ({cause[1]}{hint}){self._where(output)}"
+        return endings.ending(self._process.returncode, self._where(output))
 
     def where_it_is(self, output: Output) -> str:
         with contextlib.suppress(ProcessLookupError):
@@ -97,13 +93,9 @@ class WorkerProcess:
         return self._where(output)
 
     def _where(self, output: Output) -> str:
-        """The innermost line of the user's in the stack that faulthandler printed."""
         output.drain("stdout", self._pipes["stdout"])
         output.drain("stderr", self._pipes["stderr"], show=False)
-        for filename, line, function in _STACK_LINE.findall(output.tail):
-            if is_users_file(filename):
-                return f" at {filename}, line {line}, in {function}"
-        return ""
+        return endings.users_place(output.tail)
 
     def kill(self) -> None:
         if not self.connection.closed:
@@ -111,6 +103,7 @@ class WorkerProcess:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self.close_handles()
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
     def close_handles(self) -> None:
         if not self.connection.closed:

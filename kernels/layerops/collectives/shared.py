@@ -11,7 +11,7 @@ from torch.distributed import DistError, ProcessGroup
 from layerops.collectives import flags, groups
 from layerops.collectives.segment import Segment, share
 
-CAPACITY = 4 * 2**20  # Of each buffer, in bytes. A page takes memory only once it is written.
+CAPACITY = 8 * 2**20  # Of each buffer, in bytes. A page takes memory only once it is written.
 OUT_OF_STEP = "the ranks are out of step: they have not made the same calls"
 _LONGEST_NAP = 0.002
 

@@ -15,8 +15,7 @@ _lock = threading.Lock()
 _given: dict[Hashable, str] = {}  # The address that each connection was made by.
 
 
-def _require_listener(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+def _host_and_port(address: str) -> tuple[str, int]:
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         host, port = parts.hostname, parts.port
@@ -24,8 +23,13 @@ def _require_listener(address: str) -> None:
         host = None
     if not (host and port and parts.scheme in ("", "ray")):
         raise UsageError(f"cluster is 'ray://host:port', 'host:port' or 'auto', not {address!r}")
+    return host, port
+
+
+def _require_listener(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
     try:
-        socket.create_connection((host, port), _REACH_SECONDS).close()
+        socket.create_connection(_host_and_port(address), _REACH_SECONDS).close()
     except OSError as error:
         raise UsageError(f"no Ray cluster answers at {address}: {error}") from None
 
@@ -47,6 +51,8 @@ def _require_same(ray: Any, address: str) -> None:
 
 def connect(address: str) -> Any:
     """The `ray` module, connected."""
+    if address != AUTO:
+        _host_and_port(address)
     try:
         import ray
     except ImportError:

@@ -1,0 +1,81 @@
+"""A collective's benchmark, as the worker runs it. A call takes as long as its slowest rank."""
+
+import time
+
+from layerops.collectives.names import IMPLEMENTATIONS
+from workbench.candidates.freezing import PRODUCTION
+from workbench.cases.recipe import Case
+from workbench.checking.report import Started
+from workbench.collectives.problem import delays_of
+from workbench.collectives.rank import CANDIDATE, COPY, IN_PLACE
+from workbench.collectives.trial import FATAL, RankTrial, trial_of
+from workbench.devices.device import VERSIONS, Device
+from workbench.errors import KernelFault, UsageError
+from workbench.timing.report import Cell, Timing
+from workbench.timing.request import BenchRequest
+from workbench.workers.channel import Channel
+
+# Longer than a single op's samples, since ranks leave a barrier a scheduler's tick apart.
+_SAMPLE_SECONDS, _CELL_SECONDS = 0.008, 0.4
+_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 41
+
+
+def _peers(request: BenchRequest, device: Device) -> tuple[str, ...]:
+    backend = "gloo" if device.kind == "cpu" else "nccl"
+    if request.peers is None:
+        return (backend,) if request.candidate.implementation else (backend, PRODUCTION)
+    known = (backend, backend + IN_PLACE, PRODUCTION, *IMPLEMENTATIONS)
+    if unknown := [name for name in request.peers if name not in known]:
+        raise UsageError(f"unknown peer {unknown[0]!r}; the peers are {', '.join(known)}")
+    return request.peers
+
+
+def run(request: BenchRequest, device: Device, channel: Channel) -> None:
+    peers = _peers(request, device)
+    with trial_of(request, device, channel) as trial:
+        problem = trial.problem
+        given = problem.timed() if request.cases is None else request.cases
+        cases = problem.spelt_out(given, request.dtypes or problem.dtypes, True)
+        if any(delays_of(case) for case in cases):
+            raise UsageError("a delayed rank is for checks; it would spoil a timing")
+        if most := request.most_elements:
+            cases = [case for case in cases if problem.size(case) <= most] or cases[:1]
+        channel.emit(Started(len(cases), trial.ranks.describe(), VERSIONS))
+        for case in cases:
+            result = trial.attempt(case).result
+            if result.status == "skipped" or result.kind in ("raised", *FATAL):
+                left_out = {request.candidate.name: result.detail.splitlines()[0]}
+                fault = result.detail if result.status == "failed" else ""
+                channel.emit(Cell(case, fault=fault, left_out=left_out))
+                if result.kind in FATAL:
+                    return
+                continue
+            try:
+                channel.emit(_measure(trial, case, peers, result.detail))
+            except KernelFault as error:
+                channel.emit(Cell(case, fault=str(error)))
+                return
+
+
+def _measure(trial: RankTrial, case: Case, peers: tuple[str, ...], fault: str) -> Cell:
+    ranks, sources = trial.ranks, [*trial.expect(case).inputs.tensors().values()]
+    ranks.ask("stage", [(source, case.layout) for source in sources], case)
+    obstacles = {peer: ranks.ask("obstacle", [(peer,)] * ranks.size, case)[0] for peer in peers}
+    names = [CANDIDATE, *(peer for peer in peers if not obstacles[peer]), COPY]
+
+    def sample(name: str, count: int) -> float:
+        return max(ranks.ask("sample", [(name, count)] * ranks.size, case))
+
+    # Every rank must make the same calls, so their number is settled here.
+    estimates = {name: min(sample(name, 3) for _ in range(2)) for name in names}
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    deadline = time.monotonic() + _CELL_SECONDS
+    for turn in range(_MOST_ROUNDS):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            samples[name].append(sample(name, max(2, int(_SAMPLE_SECONDS / estimates[name]))))
+        if turn + 1 >= _FEWEST_ROUNDS and time.monotonic() > deadline:
+            break
+    candidate, *others, copy = (Timing(name, tuple(times)) for name, times in samples.items())
+    left_out = {peer: why for peer, why in obstacles.items() if why}
+    size, flops = sources[0].nbytes, (ranks.size - 1) * sources[0].numel()
+    return Cell(case, size, flops, candidate, tuple(others), copy, copy.median, fault, left_out)

@@ -1,0 +1,224 @@
+"""One rank's process: joins the group, loads the candidate, and does as the worker asks."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import layerops
+from layerops.collectives import choosing, names
+from layerops.dispatch.limits import limits_of
+from layerops.dispatch.op import written_positions
+from workbench.candidates.freezing import PRODUCTION
+from workbench.candidates.loading import forget_user_code, load
+from workbench.candidates.snapshot import Snapshot
+from workbench.cases.layouts import CannotAllocate, Placed, same_bits
+from workbench.cases.problem import Function, signature_of
+from workbench.checking.torch_settings import OwnSettings
+from workbench.collectives.slowing import line_by_line
+from workbench.devices.opening import open_device
+from workbench.devices.targets import Target
+from workbench.errors import CouldNotRun, Declined, KernelFault, UsageError
+from workbench.timing.timers import wall_time
+from workbench.tracebacks import describe
+from workbench.workers.channel import Channel
+from workbench.workers.protocol import ALIVE, DONE, RAISED
+
+CANDIDATE, COPY, IN_PLACE = " candidate", " copy", "_in_place"
+_ALIVE_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Setup:
+    rank: int
+    size: int
+    target: Target
+    threads: int
+    folder: Path  # For the ranks to meet in, and to leave their stacks in.
+
+    @property
+    def stack_file(self) -> Path:
+        return self.folder / f"stack{self.rank}"
+
+
+def _with_a_copy(x: Tensor, group: Any) -> Tensor:
+    dist.all_reduce(total := x.clone(), group=group)
+    return total
+
+
+class Rank:
+    def __init__(self, setup: Setup, connection: Connection) -> None:
+        self._setup, self._connection, self._alive_at = setup, connection, 0.0
+
+    def send(self, tag: str, value: Any = None) -> None:
+        # The connection's own pickler would put each tensor in shared memory.
+        self._connection.send_bytes(pickle.dumps((tag, value)))
+
+    def join(self) -> None:
+        setup = self._setup
+        torch.set_num_threads(setup.threads)
+        if hasattr(os, "SCHED_BATCH"):
+            # Otherwise Gloo's threads preempt one another, and it takes many times longer.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        self._device = open_device(setup.target, Channel(self._connection))
+        self._settings = OwnSettings()
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        store = dist.FileStore(str(setup.folder / "store"), setup.size)
+        backend = "gloo" if self._device.kind == "cpu" else "cpu:gloo,cuda:nccl"
+        dist.init_process_group(backend, store=store, rank=setup.rank, world_size=setup.size)
+        self._group: Any = dist.group.WORLD
+
+    def load(self, snapshot: Snapshot) -> None:
+        forget_user_code()
+        self._function: Function = layerops.all_reduce
+        self._choice = None
+        if not snapshot.implementation:
+            with self._settings.applied():
+                self._function = load(snapshot)
+        elif snapshot.name != PRODUCTION:
+            self._choice = snapshot.name
+        try:
+            if signature := signature_of(self._function):
+                signature.bind("x", "group")
+            self._writes = bool(written_positions(self._function, 1))
+        except TypeError as error:
+            raise CouldNotRun(f"{snapshot.name} must take (x, group): {error}") from None
+
+    def _selecting(self, choice: str | None) -> AbstractContextManager[None]:
+        return layerops.use(all_reduce=choice) if choice else nullcontext()
+
+    def _place(self, source: Tensor, layout: str) -> Placed:
+        try:
+            # Ranks need not agree on a layout, and in a `mixed` case they do not.
+            own = (
+                ("contiguous", "transposed")[self._setup.rank % 2] if layout == "mixed" else layout
+            )
+            placed = Placed(source, own, 0, self._device.place)
+        except CannotAllocate as reason:
+            raise Declined(str(reason)) from None
+        supports = limits_of(self._function).supports
+        if self._choice:
+            obstacle = choosing.obstacle(self._choice, placed.tensor, self._group)
+        elif not supports or supports(placed.tensor, self._group):
+            obstacle = None
+        else:
+            obstacle = "outside its `supports`"
+        if any(obstacles := self._gathered(obstacle)):
+            raise Declined(next(filter(None, obstacles)))
+        return placed
+
+    def _gathered(self, obstacle: str | None) -> list[str | None]:
+        """If one rank declines a case, all must."""
+        found = [obstacle] * self._setup.size
+        if limits_of(self._function).supports:
+            dist.all_gather_object(found, obstacle)
+        return found
+
+    def call(
+        self, sources: list[Tensor], layout: str, calls: int, is_slowed: bool, is_spaced: bool
+    ) -> list[Tensor]:
+        """Each call's output. The sources take turns in one buffer, as a server's steps do."""
+        placed, outputs = self._place(sources[0], layout), []
+        with self._settings.applied(layout != "far_apart"), self._selecting(self._choice):
+            for turn in range(calls):
+                if turn:
+                    placed.fill(sources[turn % len(sources)])
+                if is_spaced:
+                    dist.barrier()
+                with line_by_line() if is_slowed else nullcontext(), torch.no_grad():
+                    result = self._function(placed.tensor, self._group)
+                output = self._as_output(result, placed.tensor)
+                outputs.append((output, output.clone()))
+                self._show_life()
+        self._device.synchronize()
+        if damage := placed.damage(self._writes):
+            kind = "out_of_bounds" if damage == "wrote outside" else "changed_input"
+            raise KernelFault(kind, f"it {damage} its input, x")
+        if not all(same_bits(output, kept) for output, kept in outputs):
+            raise KernelFault("reused_output", "an output changed after its call had returned")
+        return _without_repeats([kept.cpu() for _, kept in outputs], len(sources))
+
+    def _as_output(self, result: Any, x: Tensor) -> Tensor:
+        if self._writes and (result is None or result is x):
+            return x.clone()
+        if not isinstance(result, Tensor):
+            hint = "; a kernel that works in place declares `mutates`" * (result is None)
+            raise KernelFault("wrong_outputs", f"it gives {type(result).__name__}{hint}")
+        if not self._device.holds(result):
+            raise KernelFault("wrong_device", "its output is not on the device")
+        return result
+
+    def _show_life(self) -> None:
+        if time.monotonic() - self._alive_at > _ALIVE_SECONDS:
+            self._alive_at = time.monotonic()
+            self.send(ALIVE)
+
+    def stage(self, source: Tensor, layout: str) -> None:
+        """Sets the input that is timed."""
+        place = self._device.place
+        is_packed = layout == "contiguous"
+        self._timed = (
+            source.to(place, copy=True) if is_packed else self._place(source, layout).tensor
+        )
+
+    def obstacle(self, peer: str) -> str | None:
+        is_ours = peer in names.IMPLEMENTATIONS
+        return choosing.obstacle(peer, self._timed, self._group) if is_ours else None
+
+    def sample(self, name: str, count: int) -> float:
+        """Seconds for one of `count` calls. An untimed one first brings the ranks into step."""
+        x, choice = self._timed, name if name in names.IMPLEMENTATIONS else None
+        call: Callable[[], object]
+        if name == CANDIDATE:
+            call = partial(self._function, x.clone() if self._writes else x, self._group)
+            choice = self._choice
+        elif name == COPY:
+            call = partial(torch.empty_like(x).copy_, x)
+        elif name.endswith(IN_PLACE):
+            call = partial(dist.all_reduce, x.new_zeros(x.shape), group=self._group)
+        else:
+            is_ours = choice or name == PRODUCTION
+            call = partial(layerops.all_reduce if is_ours else _with_a_copy, x, self._group)
+        with self._settings.applied(), self._selecting(choice), torch.no_grad():
+            call()
+            return wall_time(call, self._device, count)
+
+
+def _without_repeats(outputs: list[Tensor], period: int) -> list[Tensor]:
+    """An output that equals the last for the same input becomes that object, which is sent once."""
+    for turn in range(period, len(outputs)):
+        if same_bits(outputs[turn], outputs[turn - period]):
+            outputs[turn] = outputs[turn - period]
+    return outputs
+
+
+def serve(setup: Setup, connection: Connection) -> None:
+    stacks = setup.stack_file.open("w")
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
+    rank = Rank(setup, connection)
+    while True:
+        method, arguments = pickle.loads(connection.recv_bytes())
+        try:
+            rank.send(DONE, getattr(rank, method)(*arguments))
+        except KernelFault as fault:
+            rank.send(RAISED, (fault.kind, str(fault)))
+        except (Declined, CouldNotRun, UsageError) as error:
+            rank.send(RAISED, error)
+        except (Exception, SystemExit) as error:
+            rank.send(RAISED, ("raised", describe(error)))

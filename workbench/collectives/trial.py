@@ -1,0 +1,130 @@
+"""Runs a collective on one case, on every rank, and says what happened."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+from torch import Tensor
+
+from workbench.candidates.snapshot import Snapshot
+from workbench.cases.layouts import PlacedInputs, bits, same_bits
+from workbench.cases.maker import Inputs
+from workbench.cases.recipe import Case
+from workbench.checking.calling import Outputs
+from workbench.checking.expectations import Expected
+from workbench.checking.request import CheckRequest
+from workbench.checking.subject import Subject
+from workbench.checking.torch_settings import OwnSettings
+from workbench.checking.trial import Attempt, Ended, Trial
+from workbench.collectives.problem import SLOWED, STOPPED, AllReduceProblem, delays_of, undelayed
+from workbench.collectives.ranks import Ranks
+from workbench.devices.device import Device
+from workbench.errors import Declined, KernelFault
+from workbench.timing.request import BenchRequest
+from workbench.workers.channel import Channel
+
+OUTPUT = "output"
+PERIOD = 3  # Inputs that take turns. With two, double buffering would hide a stale read.
+FATAL = ("crashed", "exited", "hung")
+
+
+class RankTrial(Trial):
+    problem: AllReduceProblem
+
+    def __init__(self, ranks: Ranks, candidate: Snapshot, device: Device, channel: Channel) -> None:
+        problem = AllReduceProblem(ranks.size)
+        # The candidate is loaded in the ranks alone.
+        subject = Subject(problem, candidate, problem.reference, device, OwnSettings(), ())
+        super().__init__(subject, channel)
+        self.ranks = ranks
+
+    def place(self, case: Case, inputs: Inputs) -> PlacedInputs:
+        return PlacedInputs(inputs, {})  # Each rank lays out its own.
+
+    def expectations_in_turn(self, case: Case) -> list[Expected]:
+        turns = range(min(case.calls, PERIOD))
+        return [self.expect(undelayed(case).changed(seed=case.seed + turn)) for turn in turns]
+
+    def outputs(
+        self, case: Case, turns: list[Inputs], is_spaced: bool = False
+    ) -> list[list[Tensor]]:
+        """By rank, then by call. With `is_spaced`, the ranks wait for each other between calls."""
+        delays = delays_of(case)
+        each = [
+            (list(sources), case.layout, case.calls, delays.get(SLOWED) == rank, is_spaced)
+            for rank, sources in enumerate(zip(*(turn.tensors().values() for turn in turns)))
+        ]
+        try:
+            outputs = self.ranks.ask("call", each, case, delays.get(STOPPED))
+        except Declined as reason:
+            raise Ended("", str(reason)) from None
+        except KernelFault as fault:
+            raise Ended(fault.kind, str(fault)) from None
+        self.channel.begin("judging the result", case)
+        return outputs
+
+    def call(
+        self,
+        case: Case,
+        placed: PlacedInputs,
+        around: AbstractContextManager[object] | None = None,
+        poison: bool = True,
+    ) -> Outputs:
+        """The first rank's output, for experiments on a result that is already judged."""
+        return {OUTPUT: self.outputs(case.changed(calls=1), [placed.inputs])[0][0]}
+
+    def attempt(self, case: Case, around: AbstractContextManager[object] | None = None) -> Attempt:
+        try:
+            turns = self.expectations_in_turn(case)
+            outputs = self.outputs(case, [turn.inputs for turn in turns])
+            attempt = self._judge_calls(case, turns, outputs)
+            if attempt.result.status == "passed" and case.calls == 1:
+                attempt.result = self._biased(undelayed(case), attempt) or attempt.result
+            return attempt
+        except Ended as ended:
+            return Attempt(ended.result(case))
+
+    def _judge_calls(
+        self, case: Case, turns: list[Expected], outputs: list[list[Tensor]]
+    ) -> Attempt:
+        judged: dict[tuple[int, ...], Attempt] = {}
+        for call, by_rank in enumerate(zip(*outputs)):
+            if (key := tuple(map(id, by_rank))) in judged:
+                continue
+            when = f" in call {call + 1} of {case.calls}" if case.calls > 1 else ""
+            judged[key] = self._judge_ranks(case, turns[call % PERIOD], by_rank, when)
+            if judged[key].result.status == "failed":
+                return judged[key]
+        return next(iter(judged.values()))
+
+    def _judge_ranks(
+        self, case: Case, expected: Expected, by_rank: tuple[Tensor, ...], when: str
+    ) -> Attempt:
+        differing = [r for r, output in enumerate(by_rank) if not same_bits(output, by_rank[0])]
+        for rank in (0, *differing):
+            attempt = self._judge(case, {OUTPUT: by_rank[rank]}, expected)
+            if attempt.result.status == "failed":
+                detail = f"on rank {rank}{when}, {attempt.result.detail}"
+                return replace(attempt, result=replace(attempt.result, detail=detail))
+        if differing:
+            count = int((bits(by_rank[0]) != bits(by_rank[differing[0]])).sum())
+            raise Ended(
+                "ranks_differ",
+                f"ranks 0 and {differing[0]} differ in {count:,} of {by_rank[0].numel():,} elements"
+                f"{when}; each is near enough, but every rank must get the same bits",
+            )
+        return attempt
+
+
+@contextlib.contextmanager
+def trial_of(
+    request: CheckRequest | BenchRequest, device: Device, channel: Channel
+) -> Iterator[RankTrial]:
+    assert request.layer.world_size
+    device.start_job()
+    ranks = Ranks(request.layer.world_size, request.candidate, request.timeout, device, channel)
+    try:
+        yield RankTrial(ranks, request.candidate, device, channel)
+    finally:
+        ranks.stop()

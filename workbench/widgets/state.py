@@ -1,0 +1,81 @@
+"""A session's choices and results, and what the choices mean to the calls."""
+
+from typing import Any
+
+from traitlets import Any as Anything
+from traitlets import Bool, HasTraits, Tuple, Unicode
+
+from workbench.cases.recipe import Case
+from workbench.checking.request import Layer
+from workbench.devices import targets
+from workbench.devices.declarations import FakeDevice
+from workbench.devices.targets import Target
+from workbench.workers import targeting
+
+ALL, AUTO = "all", "default"
+_MOST_TIMED_ELEMENTS = 5_000_000  # Unless a shape is asked for: an edit should be timed in seconds.
+
+
+class State(HasTraits):
+    # The choices.
+    candidate = Unicode()
+    target = Unicode(AUTO)
+    cluster = Unicode(None, allow_none=True)
+    dtype = Unicode(ALL)
+    values = Unicode(ALL)
+    shape = Unicode()  # As "rows=4 width=1000".
+    backward = Bool(False)
+    case = Anything()  # The one in the diff,
+    against = Unicode()  # the candidate that it is compared with,
+    output = Anything()  # and the part of it that is shown.
+    window = Anything()
+    # The results. Each is None from the moment that it no longer describes the choices.
+    report = Anything()
+    grid = Tuple()
+    diff = Anything()
+    timing = Anything()
+    error = Anything()
+    # The state.
+    snapshot = Anything()
+    names = Tuple()
+    activity = Unicode()
+    progress = Tuple((0, 0))
+    last_run = Anything()
+
+    def __init__(self, layer: Layer, target: str | FakeDevice | None, **choices: Any) -> None:
+        super().__init__(**choices)
+        self.layer = layer
+        self._device = target if isinstance(target, FakeDevice) else None
+        if where := targets.parse(target):
+            self.target = where.name if self._device else str(target or where.name).strip().lower()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The target, cluster and dtypes, as the calls take them."""
+        is_own = self._device and self.target == f"fake:{self._device.name}"
+        target = self._device if is_own else None if self.target == AUTO else self.target
+        dtypes = None if self.dtype == ALL else self.dtype
+        return {"target": target, "cluster": self.cluster, "dtypes": dtypes}
+
+    def where(self) -> Target:
+        """This may start a worker or reach a cluster, so it belongs in the background."""
+        return targeting.resolve(self.options["target"], self.cluster)
+
+    @property
+    def cases(self) -> list[Case] | None:
+        """None for the full check."""
+        if self.values == ALL and not self.shape.strip():
+            return None
+        case = Case.parse(self.shape)
+        return [case if self.values == ALL else case.changed(values=self.values)]
+
+    def timed(self) -> dict[str, Any]:
+        """The options that choose what is timed: one dtype, at the chosen shape or a few sizes."""
+        ran = [result.case.dtype for result in self.grid if result.status != "skipped"]
+        usual = (
+            "bfloat16" if "bfloat16" in ran and not self.layer.reference else next(iter(ran), None)
+        )
+        options = self.options | {"dtypes": self.options["dtypes"] or usual}
+        if self.shape.strip():
+            return options | {"cases": self.shape}
+        return options | {"most_elements": _MOST_TIMED_ELEMENTS}
