@@ -1,11 +1,12 @@
 """The Triton kernel of every norm: one program a row."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from layerops.gpu.launching import launch
 from layerops.gpu.rows import as_rows
+from layerops.gpu.sizes import power_of_two
 
 # A wider row would spill from the registers, so it is read again, in blocks.
 _WIDEST_BLOCK = 8192
@@ -17,6 +18,14 @@ def _read(X: tl.tensor, Residual: tl.tensor, columns: tl.tensor, width: tl.tenso
     if Residual is not None:
         x += tl.load(Residual + columns, mask=columns < width, other=0.0).to(tl.float32)
     return x
+
+
+@triton.jit
+def _parameters(
+    W: tl.tensor, Bias: tl.tensor, columns: tl.tensor, inside: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    weight = tl.load(W + columns, mask=inside)
+    return weight, 0.0 if Bias is None else tl.load(Bias + columns, mask=inside)
 
 
 @triton.jit
@@ -42,7 +51,9 @@ def norm_kernel(
         Residual += row * residual_stride
     lanes = tl.arange(0, BLOCK)
     end = BLOCK if ONE_BLOCK else width
-    only = _read(X, Residual, lanes, width) if ONE_BLOCK else 0.0
+    if ONE_BLOCK:  # All at once, so that the waits for memory overlap.
+        only = _read(X, Residual, lanes, width)
+        weight, bias = _parameters(W, Bias, lanes, lanes < width)
 
     mean = 0.0
     if Bias is not None:
@@ -62,10 +73,11 @@ def norm_kernel(
         columns = start + lanes
         inside = columns < width
         x = only if ONE_BLOCK else _read(X, Residual, columns, width)
-        weight = tl.load(W + columns, mask=inside).to(tl.float32)
-        y = (x - mean) * scale * (1 + weight if ADDS_ONE else weight)
+        if not ONE_BLOCK:
+            weight, bias = _parameters(W, Bias, columns, inside)
+        y = (x - mean) * scale * (1 + weight.to(tl.float32) if ADDS_ONE else weight)
         if Bias is not None:
-            y += tl.load(Bias + columns, mask=inside).to(tl.float32)
+            y += bias
         if Residual is not None:
             tl.store(Sums + row * width + columns, x, mask=inside)
         tl.store(Out + row * width + columns, y, mask=inside)
@@ -84,14 +96,14 @@ def norm(
     out = x.new_empty(x.shape)
     if x.numel() == 0:
         return out
-    rows, width = as_rows(x), x.shape[-1]
-    residual = None if residual is None else as_rows(residual)
-    block = max(triton.next_power_of_2(width), 64) if width <= _WIDEST_BLOCK else _WIDEST_BLOCK // 2
-    with torch.cuda.device(x.device):
-        norm_kernel[(len(rows),)](
-            *(rows, residual, weight.contiguous(), None if bias is None else bias.contiguous()),
-            *(out, sums, rows.stride(0), 0 if residual is None else residual.stride(0)),
-            *(width, float(eps), adds_one, block, width <= block),
-            num_warps=warps or min(max(block // 512, 1), 16),
-        )
+    (x, stride), width = as_rows(x), x.shape[-1]
+    residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
+    block = power_of_two(width, 64) if width <= _WIDEST_BLOCK else _WIDEST_BLOCK // 2
+    launch(
+        norm_kernel,
+        (x.numel() // width, 1, 1),
+        (x, residual, weight.contiguous(), None if bias is None else bias.contiguous(), out, sums),
+        (stride, residual_stride, width, float(eps), adds_one, block, width <= block),
+        warps or min(max(block // 512, 1), 16),
+    )
     return out

@@ -3,7 +3,9 @@
 from torch import Tensor
 
 
-def as_rows(x: Tensor) -> Tensor:
-    """A matrix with packed rows: a view if there is one."""
+def as_rows(x: Tensor) -> tuple[Tensor, int]:
+    """`x` with its rows packed and evenly spaced, and their stride. It is copied only if needed."""
+    if x.is_contiguous():
+        return x, x.shape[-1]
     rows = x.reshape(-1, x.shape[-1])
-    return rows if rows.stride(1) == 1 else rows.contiguous()
+    return (rows, rows.stride(0)) if rows.stride(1) == 1 else as_rows(rows.contiguous())

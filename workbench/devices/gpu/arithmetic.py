@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from workbench.devices.gpu import functions
+from workbench.devices.gpu import assembly, functions
 from workbench.devices.gpu.launch import Launch
 from workbench.devices.gpu.values import (
     TYPES,
@@ -223,6 +224,18 @@ class Arithmetic:
             return functions.to_integer(exact, kind, True) if is_rounded else exact.astype(kind)
 
         return _apply(compute, *operands)
+
+    def create_inline_asm(
+        self, text: str, constraints: str, operands: list[Value], kinds: Any, pure: bool, pack: int
+    ) -> Any:
+        data = np.broadcast_arrays(*(operand.full() for operand in operands))
+        try:
+            results = assembly.run(text, data, [element_of(kind) for kind in kinds], pack)
+        except NotImplementedError as gap:
+            self.launch.cannot_emulate(f"inline asm {gap}")
+        shape = operands[0].shape if operands else ()
+        values = [Value(result, shape, undefined_in(*operands)) for result in results]
+        return SimpleNamespace(get_result=values.__getitem__)
 
     def create_dot(self, left: Value, right: Value, total: Value, precision: Any, _: int) -> Value:
         factors = [left.full(), right.full()]

@@ -2,12 +2,13 @@
 
 from functools import partial
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from layerops.gpu.launching import launch
 from layerops.gpu.rows import as_rows
+from layerops.gpu.sizes import blocks
 
 
 @triton.jit
@@ -21,9 +22,9 @@ def activation_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     # One axis for rows and blocks alike: the others stop at 65,535.
-    program, blocks = tl.program_id(0), tl.cdiv(width, BLOCK)
-    row = (program // blocks).to(tl.int64)
-    columns = (program % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    program, across = tl.program_id(0), tl.cdiv(width, BLOCK)
+    row = (program // across).to(tl.int64)
+    columns = (program % across).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
     X += row * stride + columns
     x = tl.load(X, mask=inside).to(tl.float32)
@@ -42,13 +43,10 @@ def _activate(formula: str, is_gated: bool, x: Tensor, block: int = 1024, warps:
     out = x.new_empty((*x.shape[:-1], x.shape[-1] // 2) if is_gated else x.shape)
     if x.numel() == 0:
         return out
-    rows = x.view(1, -1) if x.is_contiguous() and not is_gated else as_rows(x)
-    width = out.numel() // len(rows)
-    with torch.cuda.device(x.device):
-        grid = (len(rows) * triton.cdiv(width, block),)
-        activation_kernel[grid](
-            rows, out, rows.stride(0), width, formula, is_gated, block, num_warps=warps
-        )
+    width = out.numel() if x.is_contiguous() and not is_gated else out.shape[-1]
+    x, stride = as_rows(x)
+    grid = out.numel() // width * blocks(width, block), 1, 1
+    launch(activation_kernel, grid, (x, out), (stride, width, formula, is_gated, block), warps)
     return out
 
 

@@ -1,13 +1,12 @@
 """Rotary embedding on a GPU: one program for a block of one token's query or key heads."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from layerops.gpu.launching import launch
 from layerops.gpu.rows import as_rows
-
-_PAIRS_IN_A_BLOCK = 512
+from layerops.gpu.sizes import blocks, power_of_two
 
 
 @triton.jit
@@ -106,19 +105,24 @@ def rotary_embedding(
     key: Tensor,
     cos_sin_cache: Tensor,
     is_neox: bool,
+    block: int = 512,
     warps: int = 4,
 ) -> tuple[Tensor, Tensor]:
+    """A program turns `block` pairs of channels."""
     outputs = query.new_empty(query.shape), key.new_empty(key.shape)
     query, key = (each if each.stride(2) == 1 else each.contiguous() for each in (query, key))
-    cache, pairs = as_rows(cos_sin_cache), cos_sin_cache.shape[1] // 2
-    block = triton.next_power_of_2(pairs)
-    heads = max(1, _PAIRS_IN_A_BLOCK // block)
-    with torch.cuda.device(query.device):
-        grid = len(positions), triton.cdiv(query.shape[1], heads) + triton.cdiv(key.shape[1], heads)
-        rotary_kernel[grid](
-            *(positions.contiguous(), cache, query, key, *outputs, len(cache), cache.stride(0)),
-            *(query.shape[1], *query.stride()[:2], key.shape[1], *key.stride()[:2]),
-            *(query.shape[2], pairs, bool(is_neox), heads, block),
-            num_warps=warps,
-        )
+    (tokens, query_heads, size), key_heads = query.shape, key.shape[1]
+    (length, width), (cache, cache_stride) = cos_sin_cache.shape, as_rows(cos_sin_cache)
+    pairs = power_of_two(width // 2)
+    heads = max(1, block // pairs)
+    launch(
+        rotary_kernel,
+        (tokens, blocks(query_heads, heads) + blocks(key_heads, heads), 1),
+        (positions.contiguous(), cache, query, key, *outputs),
+        (
+            *(length, cache_stride, query_heads, *query.stride()[:2], key_heads, *key.stride()[:2]),
+            *(size, width // 2, bool(is_neox), heads, pairs),
+        ),
+        warps,
+    )
     return outputs

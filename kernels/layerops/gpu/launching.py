@@ -1,0 +1,78 @@
+"""Launches kernels at little cost to the host, which is what limits a decode step."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+from triton.runtime import driver
+
+_MOST_REMEMBERED = 4096
+_remembered: dict[tuple[Any, ...], Callable[..., None]] = {}
+
+
+class Chip(NamedTuple):
+    processors: int
+    shared_bytes: int  # The most that one program may use.
+    overlaps_launches: bool
+
+
+@cache
+def chip(device: int) -> Chip:
+    found = driver.active.utils.get_device_properties(device)
+    overlaps = not torch.version.hip and torch.cuda.get_device_capability(device) >= (9, 0)
+    return Chip(found["multiprocessor_count"], found["max_shared_mem"], overlaps)
+
+
+@triton.jit
+def let_the_next_kernel_start() -> None:
+    if cuda_capability_geq(9):
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_the_last_kernel() -> None:
+    if cuda_capability_geq(9):
+        gdc_wait()
+
+
+def launch(
+    kernel: Any,
+    grid: tuple[int, int, int],
+    tensors: tuple[Any, ...],
+    numbers: tuple[Any, ...],
+    warps: int,
+    stages: int = 1,
+    starts_early: bool = False,
+) -> None:
+    """`kernel[grid](*tensors, *numbers)` on the first tensor's device. A tensor may be None.
+
+    Triton takes longer to find the compiled variant than to launch it, so that is remembered.
+    A kernel that `starts_early` must begin with `wait_for_the_last_kernel`.
+    """
+    first: Tensor = tensors[0]
+    device = first.get_device()
+    if device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, grid, tensors, numbers, warps, stages, starts_early)
+    key = None
+    # On ROCm a variant also depends on the size of each storage. Dynamo needs the plain launch.
+    if not (torch.version.hip or torch.compiler.is_dynamo_compiling()):
+        kinds = [None if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors]
+        key = (kernel.fn, device, grid, numbers, warps, stages, starts_early, *kinds)
+        if run := _remembered.get(key):
+            return run(*tensors, *numbers, stream=driver.active.get_current_stream(device))
+    options = {"launch_pdl": True} if starts_early and chip(device).overlaps_launches else {}
+    compiled = kernel[grid](*tensors, *numbers, num_warps=warps, num_stages=stages, **options)
+    if key and compiled:  # Triton's interpreter compiles nothing.
+        if len(_remembered) >= _MOST_REMEMBERED:
+            forget_launches()
+        _remembered[key] = compiled[grid]
+
+
+def forget_launches() -> None:
+    _remembered.clear()
