@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from layerops.dispatch.compiled import with_own_code
 from workbench.cases.problem import Function
 from workbench.checking.arithmetic import Mode
+from workbench.devices.capture import captured
 from workbench.errors import Declined, KernelFault
 from workbench.tracebacks import describe, headline
 
@@ -84,10 +85,8 @@ def _on_a_side_stream(function: Function, *args: Any, **kwargs: Any) -> Any:
 def _replayed(function: Function, *args: Any, **kwargs: Any) -> Any:
     warm_args, warm_kwargs = _copied((args, kwargs))
     function(*warm_args, **warm_kwargs)  # Compiling and tuning cannot be captured.
-    graph = torch.cuda.CUDAGraph()
     try:
-        with torch.cuda.graph(graph):
-            result = function(*args, **kwargs)
+        graph, result = captured(lambda: function(*args, **kwargs))
     except RuntimeError as error:
         raise Declined(f"it cannot be captured in a CUDA graph ({headline(error)})") from None
     for tensor in tree_leaves(result):  # Whatever ran outside the graph must not count.

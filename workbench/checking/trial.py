@@ -58,6 +58,12 @@ class Trial:
         self.expectations = Expectations(self.problem, self.device, backward, tf32)
 
     def attempt(self, case: Case, around: AbstractContextManager[object] | None = None) -> Attempt:
+        attempt = self._attempt(case, around)
+        if case.layout == "far_apart":  # Its rows span gigabytes.
+            self.device.release_memory()
+        return attempt
+
+    def _attempt(self, case: Case, around: AbstractContextManager[object] | None) -> Attempt:
         try:
             expected = self.expect(case)
             placed = self.place(case, expected.inputs)
@@ -116,8 +122,9 @@ class Trial:
         self.channel.begin("running the candidate", case, is_candidate=True)
         device.config = case.config
         poison = poison and case.layout != "far_apart" and case.mode == "eager"
+        audit = device.auditing() if case.mode == "eager" else nullcontext()
         try:
-            with subject.running(poison), around or nullcontext():
+            with subject.running(poison), audit, around or nullcontext():
                 if obstacle := subject.obstacle(placed.inputs):
                     raise Declined(obstacle)
                 outputs = evaluate(

@@ -67,6 +67,16 @@ class Device:
         yield
         self.synchronize()
 
+    def auditing(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds a call whose kernels are to be watched for what their results do not show."""
+        return contextlib.nullcontext()
+
+    def release_memory(self) -> None:
+        """torch would keep what it has once allocated from the user's own process."""
+        if self.place.type == "cuda":
+            with contextlib.suppress(RuntimeError):  # After an illegal access.
+                torch.cuda.empty_cache()
+
     @property
     def reference_place(self) -> torch.device:
         """The truth needs float64, which few accelerators have."""

@@ -17,7 +17,7 @@ def best_real_target(*_: object) -> str:
     return "rocm" if torch.version.hip else accelerator.type
 
 
-def _open_real(target: Target) -> Device:
+def _open_real(target: Target, channel: Channel) -> Device:
     family, _, index = target.name.partition(":")
     fake = f"fake:{family}"
     if family not in ("cpu", best_real_target()):
@@ -38,7 +38,12 @@ def _open_real(target: Target) -> Device:
     if int(index or 0) >= (count := torch.accelerator.device_count()):
         raise UsageError(f"there is no {target.name}; this machine has {count} {family} devices")
     torch.accelerator.set_device_index(int(index or 0))
-    return Device(target, torch.device("cuda" if family == "rocm" else family, int(index or 0)))
+    place = torch.device("cuda" if family == "rocm" else family, int(index or 0))
+    if place.type != "cuda" or not find_spec("triton"):
+        return Device(target, place)
+    from workbench.devices.gpu.audit import AuditedGpu
+
+    return AuditedGpu(target, place, channel.still_working)
 
 
 def open_device(target: Target, channel: Channel) -> Device:
@@ -56,4 +61,4 @@ def open_device(target: Target, channel: Channel) -> Device:
         from workbench.devices.meta import MetaDevice
 
         return MetaDevice(target)
-    return _open_real(target)
+    return _open_real(target, channel)

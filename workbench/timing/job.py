@@ -38,6 +38,7 @@ def run(request: BenchRequest, device: Device, channel: Channel) -> None:
             channel.emit(bench.bound(case) if device.target.is_fake else bench.measure(case))
         except Rejected as reason:
             channel.emit(Cell(case, left_out={bench.trial.subject.snapshot.name: str(reason)}))
+        device.release_memory()
 
 
 def first_call(request: BenchRequest, device: Device, channel: Channel) -> float | None:

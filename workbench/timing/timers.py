@@ -1,14 +1,16 @@
 """Times several calls side by side, in interleaved rounds."""
 
+import contextlib
 import gc
 import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 
 import torch
 
+from workbench.devices.capture import captured
 from workbench.devices.device import Device
 from workbench.timing.report import Timing
 
@@ -18,7 +20,8 @@ _SAMPLE_SECONDS, _CELL_SECONDS = 0.002, 0.3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 41
 _SLOW_SECONDS = 0.02
 _GRAPH_BELOW_SECONDS = 200e-6
-_MORE_THAN_L2 = 512 * 2**20
+_CALLS_IN_A_GRAPH = 8
+_SHORTEST_SECONDS = 0.1e-6  # That events resolve.
 
 
 def wall_time(call: Call, device: Device, count: int = 1) -> float:
@@ -41,24 +44,43 @@ def _by_clock(call: Call, device: Device, estimate: float) -> Sampler:
     return sample
 
 
-def _as_graph(call: Call) -> Call:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return graph.replay
+@cache
+def _flush(place: torch.device) -> Call:
+    """Fills the caches by reading. After writes, the next call would pay for writing them back."""
+    size = 4 * torch.cuda.get_device_properties(place).L2_cache_size
+    size = max(size, 2**29) if torch.version.hip else size  # AMD has a larger cache behind its L2.
+    scratch = torch.ones(size // 2**15, 2**13, device=place)
+    return partial(torch.sum, scratch, 1, out=scratch.new_empty(len(scratch)))
 
 
-def _by_events(call: Call, scratch: torch.Tensor) -> Sampler:
-    def sample() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        scratch.zero_()  # Empties the L2 cache, and lets the host run ahead of the device.
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1000
+def _device_time(call: Call, before: Call) -> float:
+    """`before` keeps the device busy while the host gets ahead of it."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    before()
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
 
-    return sample
+
+def _in_graphs(calls: Mapping[str, Call], flush: Call) -> dict[str, Sampler]:
+    """What a call adds to a chain of kernels. Events around one call would add microseconds."""
+
+    def chain(*steps: Call) -> Sampler:
+        def run() -> None:
+            for step in (*steps * _CALLS_IN_A_GRAPH, flush):
+                step()
+
+        replay = captured(run)[0].replay
+        replay()  # The first one uploads the graph.
+        return partial(_device_time, replay, flush)
+
+    def added(whole: Sampler, rest: Sampler) -> float:
+        return max((whole() - rest()) / _CALLS_IN_A_GRAPH, _SHORTEST_SECONDS)
+
+    flushes = chain(flush)
+    return {name: partial(added, chain(flush, call), flushes) for name, call in calls.items()}
 
 
 def _after_a_matmul(call: Call, device: Device, matmul: Call) -> Sampler:
@@ -78,13 +100,12 @@ def _samplers(
         return {name: _after_a_matmul(call, device, matmul) for name, call in calls.items()}
     if device.place.type != "cuda":
         return {name: _by_clock(call, device, estimates[name]) for name, call in calls.items()}
+    flush = _flush(device.place)
     if min(estimates.values()) < _GRAPH_BELOW_SECONDS:
-        try:
-            calls = {name: _as_graph(call) for name, call in calls.items()}
-        except RuntimeError:  # One cannot be captured, so none is: all pay for their launches.
-            device.synchronize()
-    scratch = torch.empty(_MORE_THAN_L2, dtype=torch.uint8, device=device.place)
-    return {name: _by_events(call, scratch) for name, call in calls.items()}
+        # If one cannot be captured, none is: all pay for their launches.
+        with contextlib.suppress(RuntimeError):
+            return _in_graphs(calls, flush)
+    return {name: partial(_device_time, call, flush) for name, call in calls.items()}
 
 
 def side_by_side(

@@ -4,9 +4,9 @@ import contextlib
 import copy
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,6 +15,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 
+from layerops.gpu.launching import forget_launches
 from workbench.checking.report import CompiledKernel
 from workbench.devices.chips import Chip
 from workbench.devices.device import Device
@@ -25,6 +26,33 @@ from workbench.errors import CouldNotRun, KernelFault
 
 _THREADS, _REGISTERS = 1024, 65_536  # The most for one program.
 _MOST_IR_CHARACTERS = 300_000
+
+Grid = tuple[int, int, int]
+
+
+class Compiled(NamedTuple):
+    """What the emulator needs of a kernel."""
+
+    source: Any
+    backend: Any
+    options: Any
+
+
+def before_real_launches(watch: Callable[[Compiled, Grid, Sequence[Any]], None]) -> None:
+    """Shows each launch on a real GPU, and its arguments, to `watch`."""
+    real = triton.runtime.driver.active
+
+    class Watched(real.launcher_cls):  # type: ignore[name-defined]
+        def __init__(self, source: Any, metadata: Any) -> None:
+            super().__init__(source, metadata)
+            backend = triton.compiler.make_backend(metadata.target)
+            self.compiled = Compiled(source, backend, backend.parse_options(metadata._asdict()))
+
+        def __call__(self, x: int, y: int, z: int, *rest: Any) -> None:
+            watch(self.compiled, (x, y, z), rest[-len(self.compiled.source.signature) :])
+            super().__call__(x, y, z, *rest)
+
+    real.launcher_cls = Watched
 
 
 class Driver:
@@ -71,6 +99,7 @@ class Driver:
             kernel.src.fn.device_caches.clear()
         self._compiled.clear()
         self._usage.clear()
+        forget_launches()
 
     def _compile(self, source: Any, target: Any = None, options: Any = None) -> Any:
         """Variants that differ only in alignment share one compilation, unless exhaustive."""
