@@ -13,15 +13,19 @@ KERNELS = {
     "gpu norms": (("gpu/norms", "ops/rms_norm/gpu", "ops/layer_norm/gpu"), NORMS, "fake:cuda"),
     "gpu activations": (("ops/activations/gpu",), ("silu_and_mul",), "fake:cuda"),
     "gpu rotary": (("ops/rotary_embedding/gpu",), ("rotary_embedding",), "fake:cuda"),
+    "gpu linear": (("ops/linear/gpu",), ("linear",), "fake:cuda"),
+    "gpu awq": (("ops/awq/gpu",), ("awq_dequantize", "awq_gemm"), "fake:cuda"),
+    "gpu attention": (("ops/attention/gpu",), ("attention",), "fake:cuda"),
     "cpu norms": (("cpu/norms", "ops/rms_norm/cpu", "ops/layer_norm/cpu"), NORMS, "cpu"),
     "cpu activations": (("ops/activations/cpu",), ("gelu_and_mul",), "cpu"),
     "cpu rotary": (("ops/rotary_embedding/cpu",), ("rotary_embedding",), "cpu"),
 }
 MUTATIONS = (
-    (r", mask=(columns < width|\w+)(, other=(0\.0|float\(\"nan\"\)))?", ""),
+    (r", mask=([^()]|\([^()]*\))*(?=\))", ""),
     (r", other=0\.0", ""),
+    (r", input_precision=\"ieee\"", ""),
     (r"\.to\(tl\.float32\)", ""),
-    (r"(?<=program_id\(0\))\.to\(tl\.int64\)|(?<=// blocks\))\.to\(tl\.int64\)", ""),
+    (r"(?<=program_id\(0\))\.to\(tl\.int64\)|(?<=// across\))\.to\(tl\.int64\)", ""),
     (r"(?<=row \* )(residual_|other_)?stride|(?<=index \* )stride(?=,| \+ size)", "width"),
     (r"(?<=token \* )(query|key)_stride", r"\1_heads * SIZE"),
     (r"(?<=head \* )head_stride", "SIZE"),
@@ -53,7 +57,7 @@ def mutants():
             (ROOT / "kernels" / "layerops" / f"{file}.py").read_text() for file in files
         )
         source = re.sub(r"from layerops\.[cg]pu\.norms import .*", "", source)
-        for pattern, replacement in MUTATIONS if name != "cpu rotary" else MUTATIONS[8:]:
+        for pattern, replacement in MUTATIONS if name != "cpu rotary" else MUTATIONS[9:]:
             for match in re.finditer(pattern, source):
                 mutant = source[: match.start()] + match.expand(replacement) + source[match.end() :]
                 line = mutant.splitlines()[source.count("\n", 0, match.start())].strip()

@@ -1,0 +1,67 @@
+"""Valid inputs that lie outside an op's usual cases, and which inputs are left to torch."""
+
+import pytest
+import torch
+
+import layerops
+import workbench
+from layerops.dispatch.registry import OPS
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
+
+
+def words(*shape):
+    random = torch.Generator().manual_seed(0)
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, generator=random)
+
+
+def attending(queries, keys, size=64, causal=True, scale=0.1):
+    k, v = noise(2, 1, 2, keys, size)
+    return noise(1, 4, queries, size), k, v, causal, scale
+
+
+def quantised(inputs, groups):
+    return words(inputs, 5), noise(groups, 40), words(groups, 5)
+
+
+UNUSUAL = {
+    "no keys": ("attention", attending(3, 0, causal=False)),
+    "a negative scale": ("attention", attending(19, 37, scale=-0.3)),
+    "no scale": ("attention", attending(19, 37, scale=0.0)),
+    "an odd head": ("attention", attending(19, 37, size=37)),
+    "a huge head": ("attention", attending(2, 5, size=576)),
+    "splits that some rows do not see": ("attention", attending(150, 600)),
+    "no inputs": ("linear", (noise(3, 0), noise(5, 0), noise(5))),
+    "groups of 20": ("awq_gemm", (noise(13, 60), *quantised(60, 3))),
+    "an empty weight": ("awq_gemm", (noise(13, 0), *quantised(0, 1))),
+    "groups of 3": ("awq_dequantize", quantised(12, 4)),
+}
+
+
+@pytest.mark.parametrize(("op", "args"), UNUSUAL.values(), ids=UNUSUAL)
+def test_a_kernel_asked_for_by_name_takes_every_valid_input(op, args):
+    def by_name(*args):
+        with layerops.use(**{op: "triton"}):
+            return getattr(layerops, op)(*args)
+
+    case = "bf16 values=example weights=example"
+    workbench.check(
+        OPS[op].spec.reference, by_name, example=args, target="fake:cuda", cases=case
+    ).assert_passed()
+
+
+@pytest.mark.parametrize(
+    ("op", "case", "is_ours"),
+    [
+        ("linear", "rows=1", True),
+        ("linear", "rows=257", False),
+        ("attention", "queries=1", True),
+        ("attention", "queries=37 keys=37", False),
+    ],
+)
+def test_by_default_torch_gets_the_inputs_that_it_runs_faster(op, case, is_ours):
+    report = workbench.check(op, target="fake:cuda", cases=f"bf16 {case}")
+    report.assert_passed()
+    assert bool(report.observations.kernels) == is_ours
