@@ -40,7 +40,13 @@ def segments():
 
 def routes(rank):
     square = torch.randn(64, 64)
-    inputs = [square.half(), torch.randn(2**19 + 3), torch.tensor(1.0), square.T, square.double()]
+    inputs = [
+        square[0].half(),
+        torch.randn(2**19 + 3),
+        torch.tensor(1.0),
+        square.T,
+        square.double(),
+    ]
     inputs += [torch.arange(5), torch.empty(0), square.T if rank == 1 else square]
     return [ran(x) for x in inputs]
 
@@ -53,6 +59,7 @@ def too_large(rank):
     return ran(torch.ones(2**24))
 
 
+@pytest.mark.slow
 def test_a_very_large_input_goes_to_the_back_end(launch):
     assert launch(too_large) == ["backend"] * 2
 

@@ -45,7 +45,7 @@ def test_a_copy_with_one_barrier_removed_fails(barrier, world_size, tmp_path):
     report = workbench.check("all_reduce", address, target="cpu", world_size=world_size)
     guards_reuse = "still reading" in SOURCE[barrier]
     assert causes(report) == ["reused buffer" if guards_reuse else "missing barrier"]
-    if barrier == BARRIERS[0]:
+    if guards_reuse:
         exec(report.failure.test, written := {})
         with pytest.raises(AssertionError, match=f"{world_size} ranks: reused buffer"):
             written[f"test_{function}"]()

@@ -11,38 +11,38 @@ _CACHE_LINE = 64
 
 
 def one_shot(x: Tensor, group: ProcessGroup | None = None) -> Tensor:
-    """Each rank sums every rank's buffer."""
+    """Each rank sums the whole of every rank's input."""
     shared, x = shared_memory(group), x.contiguous()
-    out, add = empty_like(x), adder(x.dtype)
+    out, add = empty_like(x), adder(x.dtype, shared.size, False)
     source, target, end = x.data_ptr(), out.data_ptr(), x.nbytes
     prepare(target, end)
     for at in range(0, end, _PIECE):
         length = min(_PIECE, end - at)
-        shared.barrier()  # Nobody is still reading the last piece.
         copy(shared.address + shared.rank * CAPACITY, source + at, length)
-        shared.barrier()  # Every piece is written.
-        add(target + at, shared.address, shared.size, CAPACITY, length)
+        shared.barrier()  # Every buffer is written.
+        add(target + at, source + at, shared.address, CAPACITY, shared.rank, length)
+        shared.barrier()  # Nobody is still reading, so the buffers may be written again.
     return out
 
 
 def two_shot(x: Tensor, group: ProcessGroup | None = None) -> Tensor:
-    """Each rank sums its own part of every buffer, then collects the others' sums."""
+    """Each rank sums one part, and writes that sum over the terms in the others' buffers."""
     shared, x = shared_memory(group), x.contiguous()
-    out, add = empty_like(x), adder(x.dtype)
+    out, add = empty_like(x), adder(x.dtype, shared.size, True)
     source, target, end = x.data_ptr(), out.data_ptr(), x.nbytes
     prepare(target, end)
-    own = shared.address + shared.rank * CAPACITY
+    rank, own = shared.rank, shared.address + shared.rank * CAPACITY
     for at in range(0, end, _PIECE):
         length = min(_PIECE, end - at)
         part = length // shared.size // _CACHE_LINE * _CACHE_LINE
-        edges = [*(rank * part for rank in range(shared.size)), length]  # The last takes the rest.
-        start, stop = edges[shared.rank : shared.rank + 2]
-        shared.barrier()  # Nobody is still reading the last piece.
-        copy(own, source + at, length)
-        shared.barrier()  # Every piece is written.
-        add(own + start, shared.address + start, shared.size, CAPACITY, stop - start)
+        start = rank * part
+        stop = length if rank == shared.size - 1 else start + part
+        terms, sums = source + at, target + at
+        copy(own, terms, start)
+        copy(own + stop, terms + stop, length - stop)
+        shared.barrier()  # Every buffer is written.
+        add(sums + start, terms + start, shared.address + start, CAPACITY, rank, stop - start)
         shared.barrier()  # Every part is summed.
-        for rank in range(shared.size):
-            start, stop = edges[rank : rank + 2]
-            copy(target + at + start, shared.address + rank * CAPACITY + start, stop - start)
+        copy(sums, own, start)
+        copy(sums + stop, own + stop, length - stop)
     return out

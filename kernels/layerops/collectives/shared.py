@@ -21,6 +21,8 @@ class RankLost(DistError):
 
 
 class SharedMemory:
+    """A collective returns only once nobody reads its rank's buffer, so the next may write it."""
+
     def __init__(self, segment: Segment, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self._segment, self._timeout = rank, size, segment, timeout
         with torch.inference_mode(False):  # It outlives the mode that the first call is made in.
