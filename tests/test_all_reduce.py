@@ -55,18 +55,9 @@ def test_the_record_says_what_ran_and_all_ranks_run_the_same(launch):
     assert launch(routes, 4) == [["one_shot", "two_shot", "one_shot", *["backend"] * 5]] * 4
 
 
-def too_large(rank):
-    return ran(torch.ones(2**24))
-
-
-@pytest.mark.slow
-def test_a_very_large_input_goes_to_the_back_end(launch):
-    assert launch(too_large) == ["backend"] * 2
-
-
 def exact_sums(rank):
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        for count in (1, 31, 4099, 2**20 + 77):
+        for count in (1, 31, 4099, 2**21 + 77):
             x = torch.randn(count).to(dtype)
             expected = reference(x)
             for name in ("one_shot", "two_shot"):

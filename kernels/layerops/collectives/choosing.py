@@ -17,7 +17,6 @@ from layerops.dispatch.limits import limits_of
 from layerops.dispatch.op import Unsupported, call_on_copies
 from layerops.spec import FLOATS
 
-_MOST_SHARED_BYTES = 64 * 2**20
 _MOST_ONE_SHOT_BYTES = 8 * 1024  # That a rank reads from all the others.
 _NAMES = tuple(IMPLEMENTATIONS)
 _DTYPES = sorted({kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}, key=str)
@@ -45,7 +44,7 @@ def obstacle(name: str, x: Tensor, group: ProcessGroup) -> str | None:
 
 
 def _preferred(x: Tensor, size: int) -> str:
-    if not (x.dtype in sums.DTYPES and 0 < x.nbytes < _MOST_SHARED_BYTES and x.is_contiguous()):
+    if not (x.dtype in sums.DTYPES and x.numel() and x.is_contiguous()):
         return "backend"
     return "one_shot" if (size - 1) * x.nbytes < _MOST_ONE_SHOT_BYTES else "two_shot"
 
