@@ -12,7 +12,7 @@ from workbench.cases.maker import Inputs
 from workbench.cases.problem import Function, OpProblem, Problem
 from workbench.cases.recipe import Case
 from workbench.checking.subject import implementation
-from workbench.timing import liger_peer, vllm_peer
+from workbench.timing import liger_peer, quantized_peers, vllm_peer
 
 Maker = Callable[[Case, Inputs], Function | None]
 
@@ -22,6 +22,10 @@ def _compiled(reference: Function, case: Case) -> Function:
     """For this very shape, which is torch.compile at its fastest."""
     function = reference if inspect.isfunction(reference) else lambda *a, **k: reference(*a, **k)
     return torch.compile(with_own_code(function), dynamic=False)
+
+
+def _weight(inputs: Inputs) -> list[torch.Tensor]:
+    return list(inputs.tensors().values())[1:]
 
 
 def makers(problem: Problem, candidate: str) -> dict[str, Maker]:
@@ -34,10 +38,13 @@ def makers(problem: Problem, candidate: str) -> dict[str, Maker]:
     }
     if isinstance(problem, OpProblem):
         found["aten"] = lambda case, inputs: problem.spec.aten
-        found["vllm"] = lambda case, inputs: vllm_peer.peer(problem.name)
+        found["vllm"] = lambda case, inputs: vllm_peer.peer(problem.name, inputs.values)
         found["liger"] = lambda case, inputs: (
             liger_peer.peer(problem.name) if next(iter(inputs.tensors().values())).is_cuda else None
         )
+        if problem.name == "awq_gemm":
+            found["dense"] = lambda case, inputs: quantized_peers.dense(*_weight(inputs))
+            found["int4"] = lambda case, inputs: quantized_peers.int4(*_weight(inputs))
         if candidate != PRODUCTION:
             found[PRODUCTION] = lambda case, inputs: implementation(problem, PRODUCTION)
     return found

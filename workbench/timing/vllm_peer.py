@@ -1,7 +1,8 @@
 """vLLM's C++ kernels, loaded from its library without importing the package."""
 
 import os
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,11 +35,27 @@ def _kernels() -> Any:
     return torch.ops._C
 
 
-def peer(op: str) -> Callable[..., Any] | None:
+def peer(op: str, arguments: Mapping[str, Any]) -> Callable[..., Any] | None:
     """With our op's contract. Raises if vLLM has this kernel, but it cannot be loaded."""
+    if op == "linear" and arguments["weight"].is_cpu:  # On a GPU, vLLM calls torch's.
+        return _linear(arguments["weight"])
     if op not in _ADAPTERS:
         return None
     return _ADAPTERS[op](getattr(_kernels(), "gelu_quick" if op == "quick_gelu" else op).default)
+
+
+def _linear(weight: Tensor) -> Callable[..., Any]:
+    """oneDNN's product, on a weight that it has repacked ahead, as a vLLM layer does at loading."""
+    kernels, outputs = _kernels(), len(weight)
+    handler = kernels.create_onednn_mm_handler(weight.t(), 32)
+    product, held = kernels.onednn_mm.default, torch.tensor(handler)
+
+    def call(x: Tensor, _: Tensor, bias: Tensor | None = None) -> Tensor:
+        product(out := x.new_empty(*x.shape[:-1], outputs), x.reshape(-1, x.shape[-1]), bias, held)
+        return out
+
+    weakref.finalize(call, kernels.release_dnnl_matmul_handler, handler)
+    return call
 
 
 def _same_shape(kernel: Any) -> Callable[..., Any]:

@@ -24,6 +24,7 @@ from layerops.cpu.vectors import FORMATS
 _SHARED = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _SHARED_DIGEST = hashlib.sha256(_SHARED).hexdigest()[:8]
 _IS_FORKED = len(FORMATS) ** 2  # The slot after the kernels'.
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _alive: list[Any] = []
 # Inlined before types are inferred, so that a format stays a constant inside it.
 inlined = numba.njit(inline="always")
@@ -40,11 +41,15 @@ def _compile(decorator: Any, function: Any, variant: str, signature: Any, **opti
 
 
 @cache
+def has_feature(name: str) -> bool:
+    """Whether the code that Numba compiles may use this x86 extension."""
+    features = numba.config.CPU_FEATURES
+    return f"+{name}" in (get_host_cpu_features() if features is None else features).split(",")
+
+
 def _converts_float16() -> bool:
     """Without F16C, x86 code would call a helper that is not there, and abort the process."""
-    features = numba.config.CPU_FEATURES
-    features = get_host_cpu_features() if features is None else features
-    return platform.machine().lower() not in ("x86_64", "amd64") or "+f16c" in features
+    return not IS_X86 or has_feature("f16c")
 
 
 class Variants:

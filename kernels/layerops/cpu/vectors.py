@@ -16,6 +16,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 32
 FLOAT32, FLOAT16, BFLOAT16 = range(3)
+INT8 = -1  # It can only be loaded.
 FORMATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 
 _I32 = ir.IntType(32)
@@ -23,6 +24,7 @@ _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _WORDS = ir.VectorType(_I32, LANES)
 _PAIRS = ir.VectorType(_I32, LANES // 2)
 _IN_MEMORY = {FLOAT32: _FLOATS, FLOAT16: ir.VectorType(ir.HalfType(), LANES), BFLOAT16: _PAIRS}
+_IN_MEMORY[INT8] = ir.VectorType(cgutils.int8_t, LANES)
 
 # Two bfloat16s share a word, and a shift or a mask widens each. So lanes loaded beside bfloat16
 # data hold the even elements and then the odd ones, which saves a shuffle in and out.
@@ -44,24 +46,34 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, _FLOATS)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(list(lanes)))
+
+
+def joined(builder: Any, parts: list[Any]) -> Any:
+    """Vectors of one length, a power of two of them, end to end."""
+    while len(parts) > 1:
+        lanes = range(2 * parts[0].type.count)
+        parts = [shuffle(builder, *pair, lanes) for pair in zip(parts[::2], parts[1::2])]
+    return parts[0]
 
 
 def _spread(builder: Any, scalar: Any) -> Any:
     first = builder.insert_element(_FLOATS(None), scalar, _I32(0))
-    return _shuffle(builder, first, first, [0] * LANES)
+    return shuffle(builder, first, first, [0] * LANES)
 
 
 def _halves(builder: Any, value: Any) -> list[Any]:
     half = value.type.count // 2
-    return [_shuffle(builder, value, value, range(at, at + half)) for at in (0, half)]
+    return [shuffle(builder, value, value, range(at, at + half)) for at in (0, half)]
 
 
 def _widen(builder: Any, stored: Any, format: int) -> Any:
     if format == BFLOAT16:
         even, odd = builder.shl(stored, _PAIRS(16)), builder.and_(stored, _PAIRS(-0x10000))
-        return builder.bitcast(_shuffle(builder, even, odd, range(LANES)), _FLOATS)
+        return builder.bitcast(shuffle(builder, even, odd, range(LANES)), _FLOATS)
+    if format == INT8:
+        return builder.sitofp(stored, _FLOATS)
     return builder.fpext(stored, _FLOATS) if format == FLOAT16 else stored
 
 
@@ -79,7 +91,7 @@ def _access(
     builder: Any, format: int, address: Any, index: Any, count: Any, stored: Any = None
 ) -> Any:
     """Read, or write `stored`. A part of a vector goes through the stack, to stay in bounds."""
-    itemsize = 4 if format == FLOAT32 else 2
+    itemsize = {FLOAT32: 4, INT8: 1}.get(format, 2)
     kind = _IN_MEMORY[format]
     base = builder.inttoptr(address, cgutils.voidptr_t)
     pointer = builder.gep(base, [builder.mul(index, index.type(itemsize))])
@@ -109,9 +121,9 @@ def load(typer: Any, format: Any, beside: Any, address: Any, index: Any, count: 
         if source != BFLOAT16 and order == BFLOAT16:
             is_nan = builder.fcmp_unordered("uno", value, value)
             value = builder.select(is_nan, _FLOATS(float("nan")), value)
-            return _shuffle(builder, value, value, _EVEN_THEN_ODD)
+            return shuffle(builder, value, value, _EVEN_THEN_ODD)
         if source == BFLOAT16 and order != BFLOAT16:
-            return _shuffle(builder, value, value, _INTERLEAVED)
+            return shuffle(builder, value, value, _INTERLEAVED)
         return value
 
     return vector(format, beside, types.int64, types.int64, count), emit
@@ -137,17 +149,26 @@ def splat(typer: Any, scalar: Any) -> Any:
     return vector(types.float32), emit
 
 
-@intrinsic
-def total(typer: Any, value: Any) -> Any:
-    """The sum of the lanes."""
+def _over_lanes(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    @intrinsic
+    def apply(typer: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            lanes = args[0]
+            while lanes.type.count > 1:
+                lanes = combine(builder, *_halves(builder, lanes))
+            return builder.extract_element(lanes, _I32(0))
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = args[0]
-        while lanes.type.count > 1:
-            lanes = builder.fadd(*_halves(builder, lanes))
-        return builder.extract_element(lanes, _I32(0))
+        return types.float32(vector), emit
 
-    return types.float32(vector), emit
+    return apply
+
+
+def _larger(builder: Any, value: Any, bound: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", bound, value), bound, value)
+
+
+total = _over_lanes(lambda builder, low, high: builder.fadd(low, high))
+largest = _over_lanes(_larger)
 
 
 def _of_two(emit_lanes: Callable[[Any, Any, Any], Any]) -> Any:
@@ -181,9 +202,7 @@ _define_operator((operator.truediv,), "fdiv")
 
 # at_most(value, bound) and at_least(value, bound) keep a NaN.
 at_most = _of_two(lambda b, value, bound: b.select(b.fcmp_ordered("<", bound, value), bound, value))
-at_least = _of_two(
-    lambda b, value, bound: b.select(b.fcmp_ordered(">", bound, value), bound, value)
-)
+at_least = _of_two(_larger)
 # The first times 2 to the power of the low bits of the second, less 127.
 scaled_by_low_bits = _of_two(
     lambda b, value, bits: b.fmul(
@@ -199,7 +218,7 @@ def _pair_shuffle(lanes_for: Callable[[int], list[int]]) -> Any:
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             halves = [
-                _shuffle(builder, args[1], args[2], part) for part in (lanes[:LANES], lanes[LANES:])
+                shuffle(builder, args[1], args[2], part) for part in (lanes[:LANES], lanes[LANES:])
             ]
             return context.make_tuple(builder, signature.return_type, halves)
 

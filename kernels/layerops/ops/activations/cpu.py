@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-import torch
 from numba import int64, types
 from torch import Tensor, empty_like
 
 from layerops.cpu.compiling import Variants, compile_entry, inlined, variant
 from layerops.cpu.functions import exp2, normal_tail
+from layerops.cpu.outputs import halved
 from layerops.cpu.pointers import read
 from layerops.cpu.tensors import is_packed, rows_of
 from layerops.cpu.threads import for_rows, prepare_output
@@ -82,15 +82,8 @@ def _launch(table: int, halves: int, out_id: int, x_id: int) -> bool:
 _launch_compiled = compile_entry(_launch, *[int64] * 4)
 
 
-@lru_cache(maxsize=1024)
-def _gated_output(shape: torch.Size) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Its sizes and strides, with which torch allocates a third faster than from sizes alone."""
-    sizes = (*shape[:-1], *(size // 2 for size in shape[-1:]))
-    return sizes, tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
-
-
-def _functions(formula: int, is_gated: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The op, and its attempt, which gives None unless the argument is valid and ready."""
+def _functions(formula: int, is_gated: bool) -> tuple[Callable[..., Any], ...]:
+    """The op; its attempt, which gives None unless the argument is valid and ready; its launch."""
     kernels = Variants(f"formula{formula}_{is_gated:d}_", partial(_define, formula, is_gated))
     table = kernels.table
 
@@ -99,20 +92,20 @@ def _functions(formula: int, is_gated: bool) -> tuple[Callable[..., Any], Callab
         return out if _launch_compiled(table, 1, out._cdata, x._cdata) else None
 
     def try_gated(x: Tensor) -> Tensor | None:
-        out = x.new_empty_strided(*_gated_output(x.shape))
+        out = x.new_empty_strided(*halved(x.shape))
         return out if _launch_compiled(table, 2, out._cdata, x._cdata) else None
 
     def run(x: Tensor) -> Tensor:
         if x.numel() == 0:
-            return x.new_empty(_gated_output(x.shape)[0] if is_gated else x.shape)
+            return x.new_empty(halved(x.shape)[0] if is_gated else x.shape)
         return kernels.run(attempt, x, x, x)
 
     attempt = try_gated if is_gated else try_plain
-    return run, attempt
+    return run, attempt, partial(_launch_compiled, table, 1 + is_gated)
 
 
-silu_and_mul, try_silu_and_mul = _functions(_SILU, True)
-gelu_and_mul, try_gelu_and_mul = _functions(_EXACT_GELU, True)
-gelu_tanh_and_mul, try_gelu_tanh_and_mul = _functions(_TANH_GELU, True)
-gelu_new, try_gelu_new = gelu_fast, try_gelu_fast = _functions(_TANH_GELU, False)
-quick_gelu, try_quick_gelu = _functions(_QUICK_GELU, False)
+silu_and_mul, try_silu_and_mul, into_silu_and_mul = _functions(_SILU, True)
+gelu_and_mul, try_gelu_and_mul, into_gelu_and_mul = _functions(_EXACT_GELU, True)
+gelu_tanh_and_mul, try_gelu_tanh_and_mul, into_gelu_tanh_and_mul = _functions(_TANH_GELU, True)
+gelu_new, try_gelu_new, _ = gelu_fast, try_gelu_fast, _ = _functions(_TANH_GELU, False)
+quick_gelu, try_quick_gelu, _ = _functions(_QUICK_GELU, False)

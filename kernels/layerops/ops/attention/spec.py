@@ -11,7 +11,7 @@ from layerops.ops.arguments import require_float, require_like
 from layerops.spec import Cost, Dim, Maker, Spec, widened
 
 
-def _visible(q: Tensor, k: Tensor) -> Tensor:
+def visible(q: Tensor, k: Tensor) -> Tensor:
     queries, keys = q.shape[2], k.shape[2]
     return torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
 
@@ -30,7 +30,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Te
 def _scores(q: Tensor, k: Tensor, causal: bool, scale: float) -> Tensor:
     grouped = widened(q).unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
     scores = grouped @ widened(k)[:, :, None].mT * scale
-    return scores.masked_fill(~_visible(q, k), -math.inf) if causal else scores
+    return scores.masked_fill(~visible(q, k), -math.inf) if causal else scores
 
 
 def _averaged(probabilities: Tensor, v: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def _as_flash_kernels_do(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: f
 
 def _aten(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
     square = q.shape[2] == k.shape[2]  # torch's own causal flag counts from the top left.
-    mask = _visible(q, k) if causal and not square and q.shape[2] > 1 else None
+    mask = visible(q, k) if causal and not square and q.shape[2] > 1 else None
     return F.scaled_dot_product_attention(
         q, k, v, mask, is_causal=causal and square, scale=scale, enable_gqa=True
     )

@@ -8,16 +8,16 @@ from torch import Tensor
 from layerops.ops.arguments import require_float, require_shape
 from layerops.spec import Cost, Dim, Maker, Spec, widened
 
-_NIBBLE_OF_COLUMN = (0, 4, 1, 5, 2, 6, 3, 7)
+NIBBLE_OF_COLUMN = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
-def _unpacked(words: Tensor) -> Tensor:
-    return torch.stack([(words >> 4 * nibble) & 15 for nibble in _NIBBLE_OF_COLUMN], -1).flatten(1)
+def unpacked(words: Tensor) -> Tensor:
+    return torch.stack([(words >> 4 * nibble) & 15 for nibble in NIBBLE_OF_COLUMN], -1).flatten(1)
 
 
 def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
     """The weight[K, N]: (q - zero) * scale, in the dtype of `scales`."""
-    levels = _unpacked(qweight).unflatten(0, (scales.shape[0], -1)) - _unpacked(qzeros)[:, None]
+    levels = unpacked(qweight).unflatten(0, (scales.shape[0], -1)) - unpacked(qzeros)[:, None]
     return (levels * scales[:, None]).flatten(0, 1)
 
 

@@ -1,5 +1,7 @@
 """The RMS norms on the CPU. A `try_` function gives None unless all is valid and compiled."""
 
+from functools import partial
+
 from torch import Tensor, empty_like
 
 from layerops.cpu.norms import FUSED_ADD, GEMMA, RMS, kernels, launch
@@ -53,3 +55,7 @@ def fused_add_rms_norm(
     if x.numel() == 0:
         return empty_like(x), empty_like(x)
     return _FUSED.run(try_fused_add_rms_norm, x, weight, x, residual, weight, eps)
+
+
+into_rms_norm = partial(launch, _PLAIN.table, RMS)
+into_gemma_rms_norm = partial(launch, _GEMMA.table, GEMMA)

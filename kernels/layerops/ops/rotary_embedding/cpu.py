@@ -1,6 +1,7 @@
 """Rotary embedding on the CPU. A token's cosines and sines are loaded once for all its heads."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from numba import boolean, int32, int64, types
@@ -167,3 +168,6 @@ def rotary_embedding(
         raise IndexError("a position is outside cos_sin_cache")
     arguments = (positions, query, key, cos_sin_cache, bool(is_neox))
     return _KERNELS.run(try_rotary_embedding, query, cos_sin_cache, *arguments)
+
+
+into_rotary_embedding = partial(_launch_compiled, _KERNELS.table)
