@@ -13,10 +13,21 @@ from layerops.dispatch.own_layers import own_layer
 from layerops.dispatch.registry import OPS, use
 from layerops.dispatch.scope import record
 from layerops.dispatch.warming import warm_up
+from layerops.integrations.patching import patch
 
 globals().update({name: public_function(op) for name, op in OPS.items()})
 
-__all__ = ["Unsupported", "all_reduce", "compilations", "kernel", "nn", "record", "use", "warm_up"]
+__all__ = [
+    "Unsupported",
+    "all_reduce",
+    "compilations",
+    "kernel",
+    "nn",
+    "patch",
+    "record",
+    "use",
+    "warm_up",
+]
 __all__ += OPS
 
 

@@ -3,7 +3,7 @@
 import sys
 import types
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -16,11 +16,14 @@ from layerops.dispatch.op import Op
 from layerops.dispatch.scope import DEFAULT, current
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_OPTIONAL = Tensor | None
 
 
 def _check_types(op: Op, args: tuple[Any, ...]) -> None:
     for parameter, arg in zip(op.signature.parameters.values(), args):
-        if parameter.annotation is Tensor and not isinstance(arg, Tensor):
+        if parameter.annotation in (Tensor, _OPTIONAL) and not isinstance(
+            arg, parameter.annotation
+        ):
             raise TypeError(f"{parameter.name} must be a tensor, not {type(arg).__name__}")
 
 
@@ -38,7 +41,7 @@ def is_watched(tensors: list[Tensor]) -> bool:
     )
 
 
-def _general(op: Op, args: tuple[Any, ...]) -> Any:
+def general(op: Op, *args: Any) -> Any:
     _check_types(op, args)
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     choice = current.get().choices.get(op.spec.name)
@@ -56,37 +59,59 @@ def _general(op: Op, args: tuple[Any, ...]) -> Any:
 
 # At one row a call is all overhead, and `*args` with a loop over them would be a third of it.
 _SOURCE = """
-def {name}({arguments}):
+def {name}({parameters}):
     if is_dynamo_compiling():
-        return traceable({arguments})
+        return traceable({traced})
     if (
         {are_plain}
         and scope() is DEFAULT
         and forward_ad._current_level < 0
         and not (_len_torch_dispatch_stack() or _is_tracing())
         and not _are_functorch_transforms_active()
-        and not (({need_gradients}) and is_grad_enabled())
+        and not (is_grad_enabled() and ({need_gradients}))
         and {first}.is_cpu
         and (result := shortcut({arguments})) is not None
     ):
+        {count}
         return result
-    return _general(op, ({arguments},))
+    return otherwise({parameters})
 """
+_IS_PLAIN = {
+    Tensor: "type({0}) in _PLAIN",
+    _OPTIONAL: "({0} is None or type({0}) in _PLAIN)",
+    float: "type({0}) is float",
+    bool: "type({0}) is bool",
+}
+_NEEDS_GRADIENT = {
+    Tensor: "{0}.requires_grad",
+    _OPTIONAL: "({0} is not None and {0}.requires_grad)",
+}
 
 
-def public_function(op: Op) -> Callable[..., Any]:
-    """Written out for the op's own parameters, so that the usual CPU call is shortest."""
+def written_out(
+    op: Op, traceable: Callable[..., Any], otherwise: Callable[..., Any], at_site: bool = False
+) -> Any:
+    """For the op's own parameters, so that the usual CPU call is shortest.
+
+    `at_site` puts a `Site` before them, which is told of each call that takes the shortcut.
+    """
     name, parameters = op.spec.name, op.signature.parameters
-    tensors = [each for each, p in parameters.items() if p.annotation is Tensor]
-    tests = {Tensor: "type({}) in _PLAIN", float: "type({}) is float", bool: "type({}) is bool"}
+    arguments = ", ".join(parameters)
+
+    def tests(forms: dict[Any, str]) -> list[str]:
+        kinds = ((each, p.annotation) for each, p in parameters.items())
+        return [forms[kind].format(each) for each, kind in kinds if kind in forms]
+
+    others = [f"{each} is None" for each, p in parameters.items() if p.annotation not in _IS_PLAIN]
     source = _SOURCE.format(
         name=name,
-        arguments=", ".join(parameters),
-        are_plain=" and ".join(
-            tests.get(p.annotation, "{} is None").format(each) for each, p in parameters.items()
-        ),
-        need_gradients=" or ".join(f"{each}.requires_grad" for each in tensors),
-        first=tensors[0],
+        arguments=arguments,
+        parameters="site, " * at_site + arguments,
+        traced="site.key, " * at_site + arguments,
+        are_plain=" and ".join(["site.is_plain"] * at_site + tests(_IS_PLAIN) + others),
+        need_gradients=" or ".join(tests(_NEEDS_GRADIENT)),
+        first=next(each for each, p in parameters.items() if p.annotation is Tensor),
+        count="site.shortcuts += 1" * at_site,
     )
 
     def find_shortcut(*args: Any) -> Any:
@@ -94,13 +119,17 @@ def public_function(op: Op) -> Callable[..., Any]:
         return names["shortcut"](*args)
 
     # A module of its own, which Dynamo imports by name to guard on these.
-    module = sys.modules[f"{__name__}_{name}"] = types.ModuleType(f"{__name__}_{name}")
-    names = vars(module)
+    home = f"{__name__}_{name}" + "_at_site" * at_site
+    names = vars(sys.modules.setdefault(home, types.ModuleType(home)))
     names |= {key: value for key, value in globals().items() if not key.startswith("__")}
-    names |= {"op": op, "traceable": op.traceable, "shortcut": find_shortcut, "scope": current.get}
-    names |= {"DEFAULT": DEFAULT, "is_dynamo_compiling": is_dynamo_compiling}
+    names |= {"traceable": traceable, "otherwise": otherwise, "shortcut": find_shortcut}
+    names |= {"scope": current.get, "DEFAULT": DEFAULT, "is_dynamo_compiling": is_dynamo_compiling}
     exec(compile(source, f"<string> layerops.{name}", "exec"), names)
-    call: Any = wraps(op.spec.reference)(names[name])
-    call.__defaults__ = op.spec.reference.__defaults__
+    names[name].__defaults__ = op.spec.reference.__defaults__
+    return names[name]
+
+
+def public_function(op: Op) -> Callable[..., Any]:
+    call: Any = wraps(op.spec.reference)(written_out(op, op.traceable, partial(general, op)))
     call.__module__ = "layerops"  # Where pickle finds it.
     return call

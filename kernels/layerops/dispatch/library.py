@@ -10,8 +10,14 @@ from torch.utils._pytree import tree_leaves, tree_map
 from layerops.spec import Spec
 
 
-def register(spec: Spec, run: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.ops.layerops.<name>`: forward by `run`, gradients by the reference."""
+def register(spec: Spec, run: Callable[..., Any], at_site: bool = False) -> Callable[..., Any]:
+    """`torch.ops.layerops.<name>`: forward by `run`, gradients by the reference.
+
+    `<name>_at` takes a site's key first.
+    """
+
+    def reference(*args: Any) -> Any:
+        return spec.reference(*args[at_site:])
 
     def packed(function: Callable[..., Any]) -> Callable[..., Any]:
         # A compiler relies on the fake's strides, whichever implementation runs later.
@@ -27,20 +33,21 @@ def register(spec: Spec, run: Callable[..., Any]) -> Callable[..., Any]:
 
         def forward(*leaves: Tensor) -> list[Tensor]:
             given = dict(zip(wanted, leaves))
-            return tree_leaves(spec.reference(*(given.get(i, arg) for i, arg in enumerate(args))))
+            return tree_leaves(reference(*(given.get(i, arg) for i, arg in enumerate(args))))
 
         pull_back = torch.func.vjp(forward, *(args[index] for index in wanted))[1]
         gradients = dict(zip(wanted, pull_back(list(incoming))))
         return tuple(gradients.get(index) for index in range(len(ctx.needs_input_grad)))
 
     def fake(*args: Any) -> Any:
-        spec.validate(*args)
-        return spec.reference(*args)
+        spec.validate(*args[at_site:])
+        return reference(*args)
 
     schema = torch.library.infer_schema(spec.reference, mutates_args=())
-    op = torch.library.custom_op(
-        f"layerops::{spec.name}", packed(run), mutates_args=(), schema=schema
-    )
+    name = spec.name
+    if at_site:
+        name, schema = f"{name}_at", schema.replace("(", "(str site, ", 1)
+    op = torch.library.custom_op(f"layerops::{name}", packed(run), mutates_args=(), schema=schema)
     op.register_fake(packed(fake))
     op.register_autograd(backward, setup_context=save)
     return op

@@ -1,0 +1,1 @@
+"""Puts the ops into models that other libraries define."""

@@ -1,0 +1,143 @@
+"""`patch`: swaps a model's layers for our ops, in place, and puts them back."""
+
+import types
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch.nn import Module
+
+from layerops.dispatch import scope
+from layerops.dispatch.registry import OPS, use
+from layerops.dispatch.sites import OWN, Around, Site
+from layerops.integrations.selection import Pattern, Place, Selection
+from layerops.integrations.transformers.blocks import fused_forward
+from layerops.integrations.transformers.finding import Found, Swap, find
+from layerops.integrations.transformers.probing import undisturbed
+from layerops.integrations.transformers.rebinding import with_globals
+
+
+class Patch:
+    """A patched model's record, and its undo. As a context manager, it undoes on the way out."""
+
+    def __init__(
+        self,
+        model: Module,
+        chosen: Mapping[Swap, scope.Choice],
+        left: Mapping[str, str],
+        around: Around | None = None,
+    ) -> None:
+        self.left = dict(left)  # Why each layer that looked like an op was not swapped.
+        self.sites: dict[Place, Site] = {}
+        logged: set[str] = set()
+        parts: defaultdict[Module, dict[str, Any]] = defaultdict(dict)
+        sites: defaultdict[Module, list[Site]] = defaultdict(list)
+        for swap, choice in chosen.items():
+            site = Site(swap.place.layer, OPS[swap.place.op], choice, around, logged)
+            self.sites[swap.place] = site
+            sites[swap.module].append(site)
+            parts[swap.module][swap.match.replaces] = swap.match.build(site)
+        self._forwards: dict[Module, Any] = {}
+        for module, own in parts.items():
+            self._replace(module, own.get("forward") or with_globals(type(module).forward, own))
+        self.fused: list[str] = []  # The blocks that decode with no call of their modules.
+        with undisturbed():
+            for name, module in model.named_modules():
+                if forward := fused_forward(module, sites):
+                    self._replace(module, forward)
+                    self.fused.append(name)
+
+    def _replace(self, module: Module, forward: Any) -> None:
+        forward.is_layerops = True
+        self._forwards[module] = vars(module)["forward"] = types.MethodType(forward, module)
+
+    @property
+    def calls(self) -> Counter[tuple[str, str, str]]:
+        """How many calls were made, by (layer, op, implementation)."""
+        return Counter(
+            {
+                (place.layer, place.op, implementation): count
+                for place, site in self.sites.items()
+                for implementation, count in site.calls.items()
+            }
+        )
+
+    def has_run(self, place: Place) -> bool:
+        """Whether what was chosen for this place has been called."""
+        site = self.sites.get(place)
+        if site is not None and callable(site.choice):
+            return getattr(site.choice, "__name__", type(site.choice).__name__) in site.calls
+        return site is not None and any(not name.startswith(OWN) for name in site.calls)
+
+    def undo(self) -> None:
+        for module, forward in self._forwards.items():
+            if vars(module).get("forward") is forward:
+                del vars(module)["forward"]
+        self._forwards.clear()
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def __repr__(self) -> str:
+        ops = Counter(place.op for place in self.sites)
+        swapped = ", ".join(f"{count} {op}" for op, count in ops.items()) or "nothing"
+        return f"<patch: {swapped}; {len(self.left)} left>"
+
+
+class Plan:
+    """What a selection and some swaps mean for one model."""
+
+    def __init__(
+        self,
+        model: Module,
+        selection: str | Iterable[str] | None = None,
+        swap: Mapping[str, scope.Choice] | None = None,
+    ) -> None:
+        self.found: Found = find(model)
+        places = [each.place for each in self.found.swaps]
+        selected = Selection(selection, places)
+        swaps = {text: Pattern.parse(text, places) for text in swap or {}}
+        # For each thing that was asked for by name, the places that it means.
+        self.asked_for = {
+            text: [place for place in places if pattern.matches(place)]
+            for text, pattern in (selected.asked_for | swaps).items()
+        }
+        self.chosen: dict[Swap, scope.Choice] = {}
+        self.swap_names: dict[Place, str] = {}
+        for each in (each for each in self.found.swaps if selected.is_on(each.place)):
+            texts = [text for text, pattern in swaps.items() if pattern.matches(each.place)]
+            self.chosen[each] = None
+            if swap and texts:
+                text = self.swap_names[each.place] = max(
+                    reversed(texts), key=lambda t: swaps[t].rank
+                )
+                self.chosen[each] = swap[text]
+                use(**{each.place.op: swap[text]})  # It refuses what is no implementation.
+        for text in swaps:
+            if len(ops := {place.op for place in self.asked_for[text]}) > 1:
+                covered, example = " and ".join(sorted(ops)), f"{min(ops)}@{swaps[text].where}"
+                raise ValueError(
+                    f"the swap {text!r} covers {covered}; name one: {example.strip('@')}"
+                )
+            self.asked_for[text] = [p for p, name in self.swap_names.items() if name == text]
+
+
+def patch(
+    model: Module,
+    selection: str | Iterable[str] | None = None,
+    *,
+    swap: Mapping[str, scope.Choice] | None = None,
+) -> Patch:
+    """Run the model's layers on our ops. Its weights, `state_dict` and classes stay as they are.
+
+    `selection` is as in ["none", "+RMSNorm", "-rms_norm@0-3"]; the default is all. `swap` gives an
+    implementation's name or a callable for an op, or for an op in some layers.
+    """
+    plan = Plan(model, selection, swap)
+    for text in swap or {}:
+        if not plan.asked_for[text]:
+            raise ValueError(f"the swap for {text} would never run: no selected layer computes it")
+    return Patch(model, plan.chosen, plan.found.left)

@@ -1,0 +1,111 @@
+"""Which ops are on, and in which layers: vLLM's `custom_ops` grammar, with places added."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from layerops.dispatch.registry import OPS
+
+_BASES = ("all", "none")
+_GELU_GATES = ("gelu_and_mul", "gelu_tanh_and_mul")  # In vLLM they are one switch.
+_OPS_BY_NAME = {name: (name,) for name in OPS} | {
+    "gelu_and_mul": _GELU_GATES,
+    "RMSNorm": ("rms_norm",),
+    "GemmaRMSNorm": ("gemma_rms_norm",),
+    "LayerNorm": ("layer_norm",),
+    "SiluAndMul": ("silu_and_mul",),
+    "GeluAndMul": _GELU_GATES,
+    "NewGELU": ("gelu_new",),
+    "FastGELU": ("gelu_fast",),
+    "QuickGELU": ("quick_gelu",),
+    "RotaryEmbedding": ("rotary_embedding",),
+    "Linear": ("linear",),
+    "Attention": ("attention",),
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """An op that a layer computes."""
+
+    layer: str
+    op: str
+    kind: str  # The layer's class.
+
+
+def _unknown(what: str, word: str, known: Iterable[str]) -> ValueError:
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.5)
+    mend = f"did you mean {by_lower[close[0]]!r}?" if close else f"it has {_few(by_lower.values())}"
+    return ValueError(f"unknown {what} {word!r}; {mend}")
+
+
+def _few(names: Iterable[str]) -> str:
+    return ", ".join(list(names)[:30])
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """`name`, `name@where` or `@where`. A word with a dot or of digits alone is a `where`."""
+
+    name: str
+    where: str
+
+    @classmethod
+    def parse(cls, text: str, places: list[Place]) -> "Pattern":
+        name, at, where = text.partition("@")
+        if not at and ("." in name or name[:1].isdigit()):
+            name, where = "", name
+        if not (where if at else name or where):
+            raise ValueError(f"{text!r} lacks a name: write as in rms_norm, or rms_norm@layers.3")
+        known = [*_OPS_BY_NAME, *(place.kind for place in places)]
+        if name and name not in known:
+            raise _unknown("op", name, known)
+        if where and not any(cls("", where).matches(place) for place in places):
+            raise _unknown("layer", where, (place.layer for place in places))
+        return cls(name, where)
+
+    @property
+    def rank(self) -> int:
+        """The narrower of two patterns wins."""
+        return 2 * bool(self.where) + bool(self.name)
+
+    def matches(self, place: Place) -> bool:
+        ops = _OPS_BY_NAME.get(self.name)
+        if self.name and not (place.op in ops if ops else place.kind == self.name):
+            return False
+        if span := re.fullmatch(r"(\d+)(?:-(\d+))?", self.where):
+            number = next((int(part) for part in place.layer.split(".") if part.isdigit()), -1)
+            return int(span[1]) <= number <= int(span[2] or span[1])
+        return fnmatchcase(f".{place.layer}.", f"*.{self.where}.*") if self.where else True
+
+
+class Selection:
+    def __init__(self, entries: str | Iterable[str] | None, places: list[Place]) -> None:
+        text = entries if isinstance(entries, str) else " ".join(entries or ())
+        words = dict.fromkeys(text.replace(",", " ").split())
+        if all(base in words for base in _BASES):
+            raise ValueError("a selection starts from 'all' or from 'none', not from both")
+        self._is_on_by_default = "none" not in words
+        self._signs: dict[Pattern, bool] = {}
+        self.asked_for: dict[str, Pattern] = {}
+        for word in (word for word in words if word not in _BASES):
+            if word[0] not in "+-":
+                raise ValueError(f"{word!r} is not 'all' or 'none'; write +{word} or -{word}")
+            pattern, is_on = Pattern.parse(word[1:], places), word[0] == "+"
+            for other, sign in self._signs.items():
+                same_ops = _OPS_BY_NAME.get(other.name, other.name) == _OPS_BY_NAME.get(
+                    pattern.name, pattern.name
+                )
+                if same_ops and other.where == pattern.where and sign != is_on:
+                    raise ValueError(f"{word[1:]} is turned both on and off")
+            self._signs[pattern] = is_on
+            if is_on:
+                self.asked_for[word] = pattern
+
+    def is_on(self, place: Place) -> bool:
+        """Between patterns that are as narrow, off wins."""
+        votes = [(p.rank, not is_on) for p, is_on in self._signs.items() if p.matches(place)]
+        return not max(votes)[1] if votes else self._is_on_by_default

@@ -1,0 +1,1 @@
+"""Finds the layers of a transformers model that compute our ops. It never imports that library."""
