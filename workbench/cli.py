@@ -36,17 +36,32 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--into": {"metavar": "PACKAGE", "help": "one that has a layerops.kernels entry point"},
     "--yes": {"action": "store_true", "help": "write without asking"},
     "--on": {"dest": "targets", "action": "append", "help": "a target; may repeat"},
+    "model": {"help": "a name on the Hugging Face Hub, or a folder"},
+    "--custom-ops": {"nargs": "+", "action": "extend", "help": "as: none +RMSNorm -rms_norm@0-3"},
+    "--swap": {"action": "append", "metavar": "OP=CANDIDATE", "help": "may repeat"},
+    "--enforce-eager": {"action": "store_true", "help": "do not use torch.compile"},
+    "--dtype/model": {"help": "default: the checkpoint's"},
+    "--prompt": {},
+    "--image": {"metavar": "FILE", "help": "for a vision-language model"},
+    "--new-tokens": {"type": int, "default": 24, "help": "to generate (default: 24)"},
+    "--trust-remote-code": {"action": "store_true", "help": "let the model's own code run"},
     "--only": {"action": "append", "help": "an implementation; may repeat"},
 }
 _SUBJECT = "op candidate --target --example --timeout --json"
 _COMMANDS = {
     "check": (
         "judge a kernel against the reference",
-        f"{_SUBJECT} --html --dtype --case --backward --compile --seed --exhaustive --keep-going",
+        f"{_SUBJECT} --cluster --world-size --html --dtype --case --backward "
+        "--compile --seed --exhaustive --keep-going",
     ),
     "bench": (
         "time a kernel beside its peers; the op 'all' is every op with a tuned kernel",
-        f"{_SUBJECT} --html --dtype --case --peer --between-matmuls",
+        f"{_SUBJECT} --cluster --world-size --html --dtype --case --peer --between-matmuls",
+    ),
+    "e2e": (
+        "swap a whole model's layers, and compare it with itself",
+        "model --custom-ops --swap --enforce-eager --target --cluster --dtype/model --prompt "
+        "--image --new-tokens --trust-remote-code --timeout --json --html",
     ),
     "promote": ("check a kernel, and write it to production", f"{_SUBJECT} --into --yes"),
     "coverage": ("check every op's every implementation", "ops --on --only --case --json"),
@@ -67,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, (purpose, options) in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
         for option in options.split():
-            command.add_argument(option, **_OPTIONS[option])
+            command.add_argument(option.partition("/")[0], **_OPTIONS[option])
     return parser
 
 
@@ -79,6 +94,25 @@ def _confirm(diff: str, has_agreed: bool) -> bool:
 def _show_progress(report: Any) -> None:
     done = len(report.results if hasattr(report, "results") else report.cells)
     print(f"\r{done}/{report.planned}", end="", file=sys.stderr, flush=True)
+
+
+def _with_minus_ops_kept(argv: Sequence[str]) -> Iterator[str]:
+    """argparse would take the -name of `--custom-ops all -name` for an option; a space hides it."""
+    is_in_ops = False
+    for word in argv:
+        if word.startswith("--") or word == "-h":
+            is_in_ops = word == "--custom-ops"
+            yield word
+        else:
+            yield " " * is_in_ops + word
+
+
+def _model_reports(options: dict[str, Any]) -> Iterator[Any]:
+    from workbench.models.api import parse_swaps
+
+    with contextlib.redirect_stdout(sys.stderr):
+        report = workbench.e2e(**options | {"swap": parse_swaps(options["swap"] or ())})
+    yield report
 
 
 def _reports(command: str, options: dict[str, Any]) -> Iterator[Any]:
@@ -102,7 +136,9 @@ def _reports(command: str, options: dict[str, Any]) -> Iterator[Any]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(argv))
+    options = vars(
+        _parser().parse_args([*_with_minus_ops_kept(sys.argv[1:] if argv is None else argv)])
+    )
     command, as_json, page = (options.pop(name, None) for name in ("command", "json", "html"))
     sys.path.insert(0, "")
     reports = []
@@ -110,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command == "export-case":
             print(f"Wrote {workbench.export_case(**options)}")
             return 0
-        for report in _reports(command, options):
+        for report in _model_reports(options) if command == "e2e" else _reports(command, options):
             reports.append(report)
             if not as_json:
                 print(report, flush=True)

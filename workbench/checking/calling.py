@@ -28,6 +28,10 @@ def _named(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
             yield from _named(f"{name}[{key!r}]", item)
 
 
+def named_outputs(result: Any) -> Outputs:
+    return dict(_named("output", result))
+
+
 def evaluate(
     problem: Problem,
     function: Function,
@@ -52,7 +56,7 @@ def evaluate(
     if result is None and in_place_of_results:
         written = [values[name] for name in in_place_of_results]
         result = written if len(written) > 1 else written[0]
-    outputs = dict(_named("output", result))
+    outputs = named_outputs(result)
     outputs |= {f"{name} after the call": values[name] for name in problem.reference_writes}
     if backward:
         outputs |= _gradients(outputs, leaves, inputs)

@@ -13,7 +13,7 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1] if tensor.ndim else 1)
 
 
-def _unit(truth: Tensor, judged: Tensor | None, dtype: torch.dtype) -> Tensor:
+def unit_of(truth: Tensor, judged: Tensor | None, dtype: torch.dtype) -> Tensor:
     limits = torch.finfo(dtype)
     counts = truth.new_full((len(truth), 1), truth.shape[1])
     if judged is not None:
@@ -56,7 +56,7 @@ class Standard:
             standard.judged = truth.isfinite() & rows.isfinite() & bound
             agree = (truth.isnan() & rows.isnan()) | (truth.isinf() & (truth == rows))
             standard.special = agree & bound
-        unit = _unit(truth, standard.judged, reference.dtype)
+        unit = unit_of(truth, standard.judged, reference.dtype)
         standard.scale = unit.reciprocal_().copysign_(truth).float()
         errors = standard.errors(rows)
         standard.error, standard.bias = largest(errors), abs(errors.mean().item())
@@ -72,7 +72,7 @@ class Standard:
 
     @property
     def bias_limit(self) -> float:
-        return 2 * max(self.bias, self.wider_bias) + 0.15
+        return bias_limit_for(max(self.bias, self.wider_bias))
 
     def errors(self, output: Tensor) -> Tensor:
         """In units, positive away from zero. Not finite where the output wrongly is, or is not."""
@@ -101,6 +101,22 @@ class Standard:
     def nbytes(self) -> int:
         parts = (self.reference, self.truth, self.judged, self.special, self.scale)
         return sum(part.nbytes for part in parts if part is not None)
+
+
+def leaning(row_means: Tensor, limit: float) -> tuple[float, str]:
+    """The bias of some errors, and what is wrong with it, if it is surely past the limit.
+
+    One rounding of a row's scale moves the whole row, so rows are the samples.
+    """
+    bias, doubt = row_means.mean().item(), 3 * row_means.std().item() / len(row_means) ** 0.5
+    if not abs(bias) - doubt > limit:
+        return bias, ""
+    side = "toward" if bias < 0 else "away from"
+    return bias, f"lean {side} zero: by {abs(bias):.2f} units on average, where {limit:.2f} pass"
+
+
+def bias_limit_for(reference_bias: float) -> float:
+    return 2 * abs(reference_bias) + 0.15
 
 
 def largest(errors: Tensor) -> float:

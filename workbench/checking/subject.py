@@ -88,7 +88,7 @@ def implementation(problem: Problem | None, name: str, is_direct: bool = False) 
     return problem.op.implementation(name) or public if is_direct else Chosen(problem.name, name)
 
 
-def _require_signature(problem: Problem, function: Function, name: str) -> None:
+def require_signature(problem: Problem, function: Function, name: str) -> None:
     if not (signature := signature_of(function)):
         return
     args, kwargs = problem.arguments(defaultdict(object))
@@ -170,7 +170,7 @@ def prepare(layer: Layer, snapshot: Snapshot, device: Device, channel: Channel) 
         problem = ExampleProblem(layer.name, key, reference, function, _example(layer.example))
         channel.begin("running the reference on the example")
         study_reference(problem, device, problem.example_case)
-    _require_signature(problem, function, snapshot.name)
+    require_signature(problem, function, snapshot.name)
     try:
         writes = problem.declared_writes(function)
     except TypeError as error:

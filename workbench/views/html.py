@@ -63,19 +63,28 @@ def check_html(report: CheckReport) -> str:
     return panel(banner(report.status, check_summary.headline(report)), check_details(report))
 
 
+def section_body(section: check_summary.Section) -> str:
+    if section.is_code:
+        return code("\n".join(section.lines))
+    return "<br>".join(map(text, section.lines))
+
+
 def check_details(report: CheckReport, with_ir: bool = True) -> str:
     rows = []
     for section in check_summary.sections(report):
-        body = "<br>".join(map(text, section.lines))
+        body = section_body(section)
         if section.title == "Test" and report.failure:
             body = folded("a pytest test that shows it", code(report.failure.test))
-        elif section.is_code:
-            body = code("\n".join(section.lines))
         rows.append((section.title, body))
     if report.printed:
         rows.append(("Printed", folded("what the candidate printed", code(report.printed))))
     if with_ir and report.observations.kernels:
         rows.append(("IR", folded("what the compiler generated", ir_html(report))))
+    return titled_rows(rows)
+
+
+def titled_rows(rows: Iterable[tuple[str, str]]) -> str:
+    """Each is our own title, and HTML."""
     cell = f"{_CELL};text-align:left;max-width:none"
     body = "".join(
         f'<tr style="background:none"><td style="{cell};{_DIM};white-space:nowrap">{title}</td>'

@@ -9,11 +9,12 @@ import plotly.io
 from workbench.checking.diff import Diff
 from workbench.checking.report import CheckReport
 from workbench.errors import UsageError
+from workbench.models.report import ModelReport
 from workbench.shipping.destination import write_atomically
 from workbench.timing.report import BenchReport
-from workbench.views import figures, html
+from workbench.views import figures, html, model_figures, model_html
 
-Shown = CheckReport | BenchReport | Diff
+Shown = CheckReport | BenchReport | Diff | ModelReport
 
 
 def _parts(report: Shown) -> Iterator[str | figures.Figure]:
@@ -23,6 +24,9 @@ def _parts(report: Shown) -> Iterator[str | figures.Figure]:
     elif isinstance(report, BenchReport):
         yield html.bench_html(report)
         yield from figures.of_bench(report)
+    elif isinstance(report, ModelReport):
+        yield model_html.model_html(report)
+        yield from model_figures.of_model(report)
     else:
         yield html.diff_html(report)
         yield from figures.of_diff(report)
@@ -31,7 +35,7 @@ def _parts(report: Shown) -> Iterator[str | figures.Figure]:
 def save_html(
     path: str | os.PathLike[str], *reports: Shown | None, source: str | None = None
 ) -> Path:
-    """Save checks, benchmarks and diffs as one page, with the kernel's `source` if given."""
+    """Save reports and diffs as one page, with the kernel's `source` if given."""
     body, has_plotly = [], False
     for part in (part for report in reports if report is not None for part in _parts(report)):
         if isinstance(part, dict):

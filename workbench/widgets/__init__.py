@@ -7,6 +7,7 @@ from typing import Any
 _HOMES = {
     "Session": "session",
     "Lab": "lab",
+    "ModelLab": "model_lab",
     "Picker": "choosing",
     "VerdictPanel": "choosing",
     "DiffPanel": "diff_panel",

@@ -27,6 +27,11 @@ def labelled(kind: Any, label: str, width: int, **options: Any) -> Any:
     return kind(description=label, style=style, layout=layout, **options)
 
 
+def error_html(error: Exception) -> str:
+    words = str(error) if isinstance(error, UsageError) else describe(error)
+    return html.panel(html.banner("failed", "", "ERROR"), html.code(words))
+
+
 class Panel(ipywidgets.VBox):
     """Takes a session to share, or the arguments of a new one. Alone, it shows its own status."""
 
@@ -128,12 +133,8 @@ class Panel(ipywidgets.VBox):
             again.layout.display = "none" if session.activity else None
 
         def draw_error() -> None:
-            found = session.error
-            words = found and (str(found) if isinstance(found, UsageError) else describe(found))
-            error.value = (
-                html.panel(html.banner("failed", "", "ERROR"), html.code(words)) if words else ""
-            )
-            error.layout.display = None if words else "none"
+            error.value = error_html(session.error) if session.error else ""
+            error.layout.display = None if session.error else "none"
 
         self.on("report activity candidate", draw_verdict)
         self.on("activity progress", draw_progress)

@@ -1,0 +1,1 @@
+"""Compares a whole model before and after its layers are swapped."""

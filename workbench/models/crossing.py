@@ -1,0 +1,68 @@
+"""Takes one call of a swapped layer to the device, and its result back to the model on the CPU."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from layerops.dispatch.sites import Site
+from workbench.checking.torch_settings import OwnSettings
+from workbench.devices.device import Device
+from workbench.workers.channel import Channel
+
+
+def in_dtype(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda t: t.to(new) if t.dtype == old else t, values)
+
+
+def dtype_of(args: tuple[Any, ...]) -> torch.dtype:
+    """That of an op's results."""
+    return next(arg.dtype for arg in args if isinstance(arg, Tensor) and arg.is_floating_point())
+
+
+class Crossing:
+    def __init__(self, device: Device, channel: Channel, dtype: torch.dtype) -> None:
+        self.device, self.channel = device, channel
+        choices = (dtype, torch.bfloat16, torch.float16, torch.float32)
+        self.dtype = next((each for each in choices if not device.lacks(each)), dtype)
+        self.settings: dict[Any, OwnSettings] = {}  # What each candidate set while it loaded.
+        self.is_needed = device.target.is_fake or device.place.type != "cpu"
+        self._weights: dict[Tensor, Tensor] = {}
+
+    def narrowed(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """In dtypes that the device has."""
+        return tuple(
+            arg.to(self.dtype) if isinstance(arg, Tensor) and self.device.lacks(arg.dtype) else arg
+            for arg in args
+        )
+
+    def _sent(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, torch.nn.Parameter):
+            return tensor.to(self.device.place)
+        if tensor not in self._weights:
+            self._weights[tensor] = tensor.to(self.device.place)
+        return self._weights[tensor]
+
+    def run(self, site: Site, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        """The result, back on the CPU, and the arguments that the kernel was given."""
+        sent = tuple(self._sent(arg) if isinstance(arg, Tensor) else arg for arg in args)
+        is_candidate = callable(site.choice)
+        if is_candidate:
+            self.channel.begin(f"running {site.op.spec.name} in {site.layer}", is_candidate=True)
+        try:
+            own = self.settings[id(site.choice)].applied() if is_candidate else nullcontext()
+            with own, self.device.running():
+                result = site.run(*sent)
+        except Exception as error:
+            self.device.refuse_if_at_fault(error)
+            if not self.device.is_healthy():
+                self.channel.is_spoiled = True
+            raise
+        if is_candidate:
+            self.channel.begin("running the model")
+        return tree_map_only(Tensor, Tensor.cpu, result), sent
+
+    def __call__(self, site: Site, *args: Any) -> Any:
+        return in_dtype(self.run(site, self.narrowed(args))[0], self.dtype, dtype_of(args))

@@ -1,0 +1,103 @@
+"""Runs a model once, and measures how far it has come from another run."""
+
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from layerops.dispatch.sites import Site
+from workbench.checking.rule import as_rows, unit_of
+from workbench.models.crossing import Crossing, dtype_of, in_dtype
+from workbench.models.loading import Loaded
+from workbench.models.report import TOP_K, Distance
+
+_MOST_TOKENS = 256  # Of each block's output, evenly spaced.
+_ROWS_AT_ONCE = 16
+
+
+@dataclass
+class Trace:
+    blocks: dict[str, Tensor]
+    logits: Tensor
+
+
+def blocks_of(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(module, torch.nn.ModuleList):
+            yield prefix + name, child
+        else:
+            yield from blocks_of(child, f"{prefix}{name}.")
+
+
+def trace(loaded: Loaded, forward: Callable[..., Any] | None = None) -> Trace:
+    blocks: dict[str, Tensor] = {}
+    mask = loaded.inputs["attention_mask"]
+    is_real = mask.flatten().nonzero()[:, 0]  # Padding may hold anything.
+
+    def keep(name: str, _: Any, __: Any, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        if isinstance(hidden, Tensor):
+            rows = as_rows(hidden)[is_real] if hidden.shape[:-1] == mask.shape else as_rows(hidden)
+            blocks[name] = rows[:: -(-len(rows) // _MOST_TOKENS)].clone()
+
+    hooks = [
+        block.register_forward_hook(partial(keep, name)) for name, block in blocks_of(loaded.model)
+    ]
+    try:
+        logits = (forward or loaded.model)(**loaded.inputs, use_cache=False).logits
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return Trace(blocks, as_rows(logits)[is_real])
+
+
+def per_token(rows: Tensor, original: Tensor) -> Tensor:
+    """Each token against its own length: the first token's huge values would hide all others."""
+    rows, original = rows.double(), original.double()
+    drift = (rows - original).norm(dim=1) / original.norm(dim=1).clamp(min=1e-30)
+    return drift.nan_to_num(torch.inf, torch.inf)
+
+
+def distance(run: Trace, original: Trace) -> Distance:
+    measures = []
+    for ours, theirs in zip(run.logits.split(_ROWS_AT_ONCE), original.logits.split(_ROWS_AT_ONCE)):
+        is_open = theirs != -torch.inf  # Some models forbid tokens.
+        new, old = (each.double().log_softmax(1) for each in (ours, theirs))
+        kl = (old.exp() * (old - new)).where(is_open, 0).sum(1).nan_to_num(torch.inf, torch.inf)
+        tops = [each.topk(min(TOP_K, each.shape[1])).indices for each in (ours, theirs)]
+        shared = (tops[0][:, :, None] == tops[1][:, None]).any(2).double().mean(1)
+        drift = per_token(ours.where(is_open, 0), theirs.where(is_open, 0))
+        measures.append(torch.stack((kl, drift, ours.argmax(1) == theirs.argmax(1), shared), 1))
+    return Distance(*torch.cat(measures).mean(0).tolist())
+
+
+class Reordering:
+    """A site's `around`, which stands for some other sound kernel.
+
+    It works in float32, and is off by up to half of the rule's unit before it rounds.
+    """
+
+    def __init__(
+        self, crossing: Crossing, on_device: Container[tuple[str, str]], seed: int
+    ) -> None:
+        self._crossing, self._on_device = crossing, on_device
+        self._random = torch.Generator().manual_seed(seed)
+
+    def __call__(self, site: Site, *given: Any) -> Any:
+        spec = site.op.spec
+        args = (
+            self._crossing.narrowed(given) if (site.layer, spec.name) in self._on_device else given
+        )
+        dtype = dtype_of(args)
+
+        def rounded(exact: Tensor) -> Tensor:
+            unit = unit_of(as_rows(exact), None, dtype).view(exact.shape)
+            moved = exact + unit * (torch.rand(exact.shape, generator=self._random) - 0.5)
+            return moved.to(dtype).to(dtype_of(given))
+
+        wide = in_dtype(args, dtype, torch.float32)
+        return tree_map_only(Tensor, rounded, (spec.aten or spec.reference)(*wide))

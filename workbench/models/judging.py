@@ -1,0 +1,163 @@
+"""Holds each swapped call to the rule, on the inputs that the model really gives it."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from layerops.dispatch.limits import limits_of
+from layerops.dispatch.sites import Site
+from workbench.cases.layouts import same_bits
+from workbench.cases.maker import Inputs, Role
+from workbench.cases.problem import OpProblem
+from workbench.cases.recipe import dtype_name
+from workbench.checking.calling import named_outputs
+from workbench.checking.comparing import compare, mismatch
+from workbench.checking.expectations import Expectations
+from workbench.checking.rule import BIAS_ELEMENTS, BIAS_ROWS, bias_limit_for, leaning
+from workbench.errors import KernelFault
+from workbench.models.crossing import Crossing, dtype_of, in_dtype
+from workbench.models.report import LayerResult
+from workbench.tracebacks import describe
+
+# The truth is in float64, so of a larger call some rows, or a weight's outputs, stand for all.
+_MOST_ELEMENTS, _MOST_WEIGHTS = 2**20, 2**22
+Key = tuple[str, str]
+
+
+def spread(count: int, most: int) -> Tensor:
+    return torch.linspace(0, count - 1, min(count, max(most, 1))).long()
+
+
+def _sampled(site: Site, args: tuple[Any, ...], result: Any) -> tuple[tuple[Any, ...], Any]:
+    spec = site.op.spec
+    if spec.rowwise:
+        rows = partial(tree_map_only, Tensor, lambda t: t.reshape(-1, t.shape[-1]))
+        args, result = (*rows(args[: spec.rowwise]), *args[spec.rowwise :]), rows(result)
+    if spec.name == "linear" and args[1].numel() > _MOST_WEIGHTS:
+        kept = spread(len(args[1]), _MOST_WEIGHTS // args[1].shape[1])
+        args, result = (
+            (args[0], *tree_map_only(Tensor, lambda t: t[kept], args[1:])),
+            result[:, kept],
+        )
+    batched = args[: spec.batched]
+    largest = max((*batched, *tree_leaves(result)), key=Tensor.numel)
+    if largest.numel() > _MOST_ELEMENTS:
+        kept = spread(len(largest), _MOST_ELEMENTS // largest[0].numel())
+        # Kernels overflow in the row with the largest value.
+        wildest = max(batched, key=Tensor.numel).flatten(1).abs().amax(1).argmax()
+        kept = torch.cat((kept, wildest[None])).unique()
+        batched, result = tree_map_only(Tensor, lambda t: t[kept], (batched, result))
+    return (*batched, *args[spec.batched :]), result
+
+
+def _shapes(result: Any) -> list[str]:
+    return [f"{dtype_name(t.dtype)}{list(t.shape)}" for t in named_outputs(result).values()]
+
+
+class Judge:
+    """A site's `around`. The model goes on with the call's own result, so that drift is real."""
+
+    def __init__(self, crossing: Crossing) -> None:
+        self.crossing = crossing
+        self.results: dict[Key, LayerResult] = {}
+        self.first_failing: dict[Key, tuple[Any, ...]] = {}  # The arguments of one call at most.
+        self._leanings: defaultdict[Key, list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
+
+    def __call__(self, site: Site, *given: Any) -> Any:
+        key, args = (site.layer, site.op.spec.name), self.crossing.narrowed(given)
+        found = self.results.setdefault(key, LayerResult(*key))
+        # A candidate that writes to its input must not spoil the truth, or the model's weights.
+        copies = tree_map_only(Tensor, _copy, args) if callable(site.choice) else args
+        try:
+            result, sent = self.crossing.run(site, copies)
+            fault = self._fault_of_form(site, args, sent, result) if callable(site.choice) else ""
+        except (Exception, SystemExit, KernelFault) as error:
+            if self.crossing.channel.is_spoiled:
+                raise
+            fault = f"it raises {describe(error)}"
+        if fault:
+            result = site.op.spec.reference(*args)
+        elif not found.fault:
+            fault = self._fault_of_values(site, found, *_sampled(site, args, result))
+        found.fault = found.fault or fault
+        if fault and not self.first_failing:
+            self.first_failing[key] = args
+        return in_dtype(result, self.crossing.dtype, dtype_of(given))
+
+    def _fault_of_form(self, site: Site, args: tuple[Any, ...], sent: Any, result: Any) -> str:
+        for name, before, after in zip(site.op.signature.parameters, args, sent):
+            if isinstance(before, Tensor) and not same_bits(before, after.cpu()):
+                return f"it changed its input, {name}"
+        wanted = _shapes(
+            site.op.spec.reference(*tree_map_only(Tensor, lambda t: t.to("meta"), args))
+        )
+        got = _shapes(result)
+        return (
+            ""
+            if got == wanted
+            else f"it gives {', '.join(got) or 'no tensor'}, not {', '.join(wanted)}"
+        )
+
+    def _fault_of_values(
+        self, site: Site, found: LayerResult, args: tuple[Any, ...], result: Any
+    ) -> str:
+        problem = OpProblem(site.op)
+        values = dict(zip(site.op.signature.parameters, args))
+        roles: dict[str, Role] = {
+            name: "activation" if value.is_floating_point() else "table"
+            for name, value in values.items()
+            if isinstance(value, Tensor)
+        }
+        case = problem.usual.changed(dtype=dtype_name(dtype_of(args)), values="real")
+        expectations = Expectations(
+            problem,
+            self.crossing.device,
+            backward=False,
+            tf32=callable(site.choice) and limits_of(site.choice).tf32,
+        )
+        expected, outputs = (
+            expectations.for_inputs(case, Inputs(values, roles)),
+            named_outputs(result),
+        )
+        seek = partial(expectations.seek_second_opinions, expected)
+        verdict = mismatch(case, outputs, expected) or compare(case, outputs, expected, seek)
+        error, allowed = verdict.error, verdict.allowed
+        if (
+            error is not None
+            and allowed
+            and error / allowed >= (found.error or 0) / (found.allowed or 1)
+        ):
+            found.error, found.allowed = error, allowed
+        for name, standard in expected.standards.items():
+            if (
+                verdict.status == "passed"
+                and standard.reference.itemsize == 2
+                and standard.scale is not None
+            ):
+                ours, theirs = (
+                    standard.errors(each).nan_to_num(0, 0, 0).mean(1)
+                    for each in (outputs[name], standard.reference)
+                )
+                self._leanings[found.layer, found.op].append((ours, theirs, outputs[name].numel()))
+        return verdict.detail
+
+    def finish(self) -> None:
+        """Bias shows only over many rows, so each layer's calls are pooled."""
+        for key, calls in self._leanings.items():
+            ours, theirs, sizes = zip(*calls)
+            if sum(sizes) >= BIAS_ELEMENTS and sum(map(len, ours)) >= BIAS_ROWS:
+                _, wrong = leaning(torch.cat(ours), bias_limit_for(torch.cat(theirs).mean().item()))
+                self.results[key].fault = self.results[key].fault or (
+                    wrong and f"its errors {wrong}"
+                )
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """With the same strides, which a kernel may get wrong."""
+    if 0 in tensor.stride():
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

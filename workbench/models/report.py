@@ -1,0 +1,176 @@
+"""What a whole-model comparison found, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from workbench.candidates.snapshot import Snapshot
+from workbench.checking.report import CheckReport
+from workbench.checking.request import Layer
+from workbench.devices.targets import Target
+from workbench.errors import UsageError
+from workbench.reports import Report, Status
+
+TOP_K = 5
+# How many times the model's own rounding noise may be seen. KL goes as the square of the drift.
+DRIFT_MARGIN, KL_MARGIN = 2, 4
+
+
+class Progress(NamedTuple):
+    doing: str
+    done: int
+    planned: int
+
+
+@dataclass
+class LayerResult:
+    """One op in one layer. `error` and `allowed` are of the call nearest its limit, in units."""
+
+    layer: str
+    op: str
+    calls: dict[str, int] = field(default_factory=dict)  # By implementation.
+    error: float | None = None
+    allowed: float | None = None
+    fault: str = ""
+    drift: float | None = None  # The median token's, at the end of this layer's block.
+
+
+@dataclass(frozen=True)
+class Drift:
+    """At a block's output: each token's distance from the unpatched model's, over its length."""
+
+    block: str
+    tokens: list[float]
+    median: float
+    noise: float  # The largest median that sound code gave.
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Between two models' logits, over all positions, with the same tokens fed to both."""
+
+    kl: float
+    drift: float  # The mean over tokens.
+    top_1: float
+    top_k: float
+
+    def is_within(self, noise: "Distance") -> bool:
+        return self.kl <= KL_MARGIN * noise.kl and self.drift <= DRIFT_MARGIN * noise.drift
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: list[int]
+    text: str
+    tokens_per_second: float | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One run of the bisection, with only these layers swapped."""
+
+    swapped: str
+    count: int
+    kl: float
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A call at fault, as `check` and `Lab` take it."""
+
+    where: str
+    layer: Layer
+    candidate: Snapshot
+
+
+@dataclass(repr=False)
+class ModelReport(Report):
+    model: str
+    target: str
+    compiled: bool
+    ran_on: str = ""
+    dtype: str = ""
+    device_dtype: str = ""
+    positions: int = 0
+    layers: list[LayerResult] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)
+    never_ran: dict[str, str] = field(default_factory=dict)  # What was asked for, and why not.
+    drift: list[Drift] = field(default_factory=list)
+    output: Distance | None = None
+    noise: Distance | None = None
+    before: Generation | None = None
+    after: Generation | None = None
+    time_shares: dict[str, float] = field(default_factory=dict)
+    bisection: list[Step] = field(default_factory=list)
+    at_fault: list[tuple[str, str]] = field(default_factory=list)  # As (layer, op).
+    forward_passes: int = 0  # Apart from generation and bisection.
+    failure: str = ""  # What stopped the patched model.
+    reason: str = ""  # Why there is no verdict.
+    versions: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.handover: Handover | None = None
+        self.where: Target | None = None
+
+    @property
+    def output_passed(self) -> bool | None:
+        return self.output.is_within(self.noise) if self.output and self.noise else None
+
+    @property
+    def status(self) -> Status:
+        has_fault = any(layer.fault for layer in self.layers)
+        if has_fault or self.failure or self.never_ran or self.output_passed is False:
+            return "failed"
+        return "passed" if self.output_passed and not self.reason else "could_not_run"
+
+    @property
+    def first_difference(self) -> int | None:
+        """The index of the first generated token that differs. Sound code may change it too."""
+        if not (self.before and self.after) or self.before.tokens == self.after.tokens:
+            return None
+        pairs = zip([*self.before.tokens, None], [*self.after.tokens, None])
+        return next(at for at, (before, after) in enumerate(pairs) if before != after)
+
+    def _at_fault(self) -> Handover:
+        if self.handover is None:
+            raise UsageError("no call was found at fault, so there are no inputs to hand over")
+        return self.handover
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """The real arguments of the first call at fault."""
+        import pickle
+
+        example = self._at_fault().layer.example
+        assert example and example.pickled
+        return pickle.loads(example.pickled)[0]
+
+    def check(self, **options: Any) -> CheckReport:
+        """Check the kernel at fault, starting from that layer's real inputs."""
+        from workbench.checking.api import check
+
+        handover = self._at_fault()
+        options.setdefault("target", self.where)
+        return check(handover.layer, handover.candidate, **options)
+
+    def lab(self, **options: Any) -> Any:
+        """The same, in a Lab."""
+        from workbench.widgets.lab import Lab
+
+        handover, where = self._at_fault(), self.where
+        assert where
+        usual = {"target": where.declaration or where.name, "cluster": where.cluster}
+        return Lab(handover.layer, handover.candidate, **usual | options)
+
+    def __repr__(self) -> str:
+        return f"<{self.status}: {self.model} on {self.target}>"
+
+    def __str__(self) -> str:
+        from workbench.views.model_summary import model_text
+
+        return model_text(self)
+
+    def _repr_html_(self) -> str:
+        from workbench.views.model_html import model_html
+
+        return model_html(self)

@@ -1,0 +1,150 @@
+"""What a whole-model comparison says, in words that its text and HTML forms share."""
+
+from collections import Counter, defaultdict
+
+from workbench.checking.report import rounded
+from workbench.models.report import DRIFT_MARGIN, KL_MARGIN, TOP_K, LayerResult, ModelReport
+from workbench.views.check_summary import STATUS_WORDS, Section, counted
+from workbench.views.text import sections_text
+
+_MOST_LISTED = 5
+
+
+def _nearness(result: LayerResult) -> float:
+    return (result.error or 0) / (result.allowed or 1)
+
+
+def _culprits(report: ModelReport) -> str:
+    ops = " and ".join(dict.fromkeys(op for _, op in report.at_fault))
+    first, others = report.at_fault[0][0], len(report.at_fault) - 1
+    return f"{ops} in {first}" + (f" and {counted(others, 'other layer')}" if others else "")
+
+
+def headline(report: ModelReport) -> str:
+    subject = f"{report.model} on {report.target}, {'compiled' if report.compiled else 'eager'}"
+    if report.passed:
+        ran = sum(result.error is not None for result in report.layers)
+        return f"{subject}: {counted(ran, 'swapped layer')}"
+    if report.at_fault:
+        return f"{subject}: {_culprits(report)}"
+    if report.never_ran:
+        return f"{subject}: {', '.join(report.never_ran)} never ran"
+    words = report.failure or report.reason or "the output drifts past the model's own noise"
+    return f"{subject}: {words.splitlines()[0]}"
+
+
+def _calls(report: ModelReport) -> list[str]:
+    by_op = defaultdict(list)
+    for result in report.layers:
+        by_op[result.op].append(result)
+    lines = []
+    for op, results in by_op.items():
+        calls = sum((Counter(result.calls) for result in results), Counter[str]())
+        ran = ", ".join(f"{count:,} by {name}" for name, count in calls.items()) or "no call"
+        worst = max(results, key=_nearness)
+        if worst.error is not None and worst.allowed:
+            ran += f"; at worst {rounded(worst.error)} units off, of {rounded(worst.allowed)}"
+        lines.append(f"{op} in {counted(len(results), 'layer')}: {ran}")
+    return lines
+
+
+def _faults(report: ModelReport) -> list[str]:
+    faulty = [result for result in report.layers if result.fault]
+    lines = [line for r in faulty[:_MOST_LISTED] for line in f"{r.layer}: {r.fault}".splitlines()]
+    return lines + [f"and {len(faulty) - _MOST_LISTED} more"] * (len(faulty) > _MOST_LISTED)
+
+
+def _output(report: ModelReport) -> list[str]:
+    if not (report.output and report.noise):
+        return []
+    ours, noise = report.output, report.noise
+    verdict = "within" if report.output_passed else "past"
+    return [
+        f"{verdict} the model's own rounding noise, over {counted(report.positions, 'position')}",
+        f"KL {ours.kl:.2g}, where {KL_MARGIN * noise.kl:.2g} passes; "
+        f"logits drift by {ours.drift:.2g}, where {DRIFT_MARGIN * noise.drift:.2g} passes",
+        f"the top token agrees at {ours.top_1:.0%} and the top {TOP_K} at {ours.top_k:.0%}; "
+        f"with noise alone, at {noise.top_1:.0%} and {noise.top_k:.0%}",
+    ]
+
+
+def _text(report: ModelReport) -> list[str]:
+    if not (report.before and report.after):
+        return []
+    if (at := report.first_difference) is None:
+        return [f"the same {counted(len(report.after.tokens), 'token')}: {report.after.text!r}"]
+    note = ", as rounding alone can make it" if report.passed else ""
+    return [
+        f"differs from new token {at + 1}{note}",
+        f"before: {report.before.text!r}",
+        f"after:  {report.after.text!r}",
+    ]
+
+
+def _speed(report: ModelReport) -> list[str]:
+    before, after = (each and each.tokens_per_second for each in (report.before, report.after))
+    if not (before and after):
+        return []
+    trips = ", with each swapped call's trip to the device" * (report.target != "cpu")
+    lines = [
+        f"{before:.1f} tokens a second before, and {after:.1f} after ({after / before:.2f}x){trips}"
+    ]
+    if shares := report.time_shares:
+        shares = shares | {"all else": 1 - sum(shares.values())}
+        lines.append(
+            "of an unfused eager step: "
+            + ", ".join(f"{op} {share:.0%}" for op, share in shares.items())
+        )
+    return lines
+
+
+def _left(report: ModelReport) -> list[str]:
+    by_reason = defaultdict(list)
+    for layer, reason in report.left.items():
+        by_reason[reason].append(layer)
+    return [
+        f"{layers[0]}{f' and {len(layers) - 1} more' * (len(layers) > 1)}: {reason}"
+        for reason, layers in by_reason.items()
+    ]
+
+
+def _bisection(report: ModelReport) -> list[str]:
+    lines = [
+        f"{'pass' if s.passed else 'FAIL'}  KL {s.kl:<8.2g} {s.swapped}" for s in report.bisection
+    ]
+    if report.bisection and report.bisection[0].passed and report.compiled:
+        lines.append("it passes in eager mode, so the fault comes with torch.compile")
+    return lines
+
+
+def sections(report: ModelReport) -> list[Section]:
+    cast = f", and {report.device_dtype} on the device" * (report.device_dtype != report.dtype)
+    found = [
+        Section("Why", (report.failure or report.reason).splitlines()[1:], is_code=True),
+        Section("Never ran", [f"{text}: {why}" for text, why in report.never_ran.items()]),
+        Section("Faults", _faults(report)),
+        Section("Calls", _calls(report)),
+        Section("Output", _output(report)),
+        Section("Bisection", _bisection(report), is_code=True),
+        Section("Text", _text(report)),
+        Section("Speed", _speed(report)),
+        Section("Left", _left(report)),
+        Section("Ran on", [f"{report.ran_on}; {report.dtype}{cast}"] * bool(report.ran_on)),
+    ]
+    return [section for section in found if section.lines]
+
+
+def layer_table(report: ModelReport) -> list[list[str]]:
+    rows = [["layer", "op", "calls", "own error", "allowed", "drift so far"]]
+    for result in report.layers:
+        calls = ", ".join(f"{count} {name}" for name, count in result.calls.items())
+        errors = ("" if each is None else rounded(each) for each in (result.error, result.allowed))
+        drift = "" if result.drift is None else f"{result.drift:.2g}"
+        rows.append(
+            [result.layer + " (fails)" * bool(result.fault), result.op, calls, *errors, drift]
+        )
+    return rows
+
+
+def model_text(report: ModelReport) -> str:
+    return sections_text(f"{STATUS_WORDS[report.status]}  {headline(report)}", sections(report))

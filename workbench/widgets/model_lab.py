@@ -1,0 +1,217 @@
+"""A whole-model comparison, as a widget."""
+
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ipywidgets import HTML, Button, Checkbox, Dropdown, IntProgress, Text, VBox
+
+from workbench.candidates import cells
+from workbench.candidates.freezing import Candidate, name_of
+from workbench.cases.recipe import DTYPES, dtype_name, several
+from workbench.devices.targets import fake_names
+from workbench.models.api import e2e, parse_swaps
+from workbench.models.report import ModelReport, Progress
+from workbench.views import html, model_figures, model_html, model_summary
+from workbench.widgets.drawings import Plot, plotly_loader
+from workbench.widgets.lifetime import until_its_cell_runs_again
+from workbench.widgets.offers import Offers
+from workbench.widgets.parts import error_html, labelled, row
+from workbench.widgets.runner import Runner, Task
+
+
+class ModelLab(VBox):
+    """Takes the arguments of `e2e`, and starts at once, in eager mode unless told otherwise.
+
+    A change of a control clears the result, and Run starts again; an edit of a swapped kernel does
+    both. `wait()` blocks, and gives the report.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        custom_ops: str | Iterable[str] = "all",
+        *,
+        swap: Mapping[str, Candidate] | None = None,
+        target: Any = None,
+        dtype: Any = None,
+        enforce_eager: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.add_class("workbench-panel")
+        self._model, self._options = model, options
+        self.report: ModelReport | None = None
+        self.error: Exception | None = None
+        self._runner = Runner(self._show_activity, self._show_error)
+        self._given = {_label(each): each for each in (swap or {}).values()}
+        self._offers: dict[str, Offers] = {}
+        self._frozen: dict[str, Any] = {}
+
+        targets = [
+            ("default", None),
+            *((name, name) for name in ("cpu", "cuda", "rocm", *fake_names())),
+        ]
+        targets += [(getattr(target, "name", str(target)), target)] * all(
+            target != t for _, t in targets
+        )
+        dtypes = [("its own", None), *((name, name) for name in DTYPES)]
+        swaps = " ".join(f"{text}={_label(each)}" for text, each in (swap or {}).items())
+        self.ops = labelled(
+            Text, "Ops", 230, value=" ".join(several(custom_ops)), placeholder="none +RMSNorm"
+        )
+        self.swaps = labelled(Text, "Swap", 330, value=swaps, placeholder="rms_norm@17=my_kernel")
+        self.target = labelled(Dropdown, "Target", 160, options=targets, value=target)
+        self.dtype = labelled(
+            Dropdown, "Dtype", 130, options=dtypes, value=dtype and dtype_name(dtype)
+        )
+        self.eager = labelled(Checkbox, "Eager", 70, indent=False, value=enforce_eager)
+        controls = (self.ops, self.swaps, self.target, self.dtype, self.eager)
+        for control in controls:
+            control.observe(lambda _: self.cancel(), "value")
+
+        self._verdict, self._doing, self._details = (
+            HTML(layout={"flex": "1 1 300px"}),
+            HTML(),
+            HTML(),
+        )
+        self._verdict.add_class("workbench-verdict")
+        self._bar = IntProgress(layout={"width": "110px", "height": "14px"})
+        self._run, self._cancel, self._open = (
+            Button(description=label, layout={"width": "auto"})
+            for label in ("Run again", "Cancel", "Open that layer in a Lab")
+        )
+        self._run.on_click(lambda _: self.run())
+        self._cancel.on_click(lambda _: self.cancel())
+        self._open.on_click(lambda _: self.open_lab())
+        self.plots, self._lab = (Plot(), Plot(), Plot()), VBox()
+        status = row(
+            self._verdict, self._doing, self._bar, self._cancel, self._run, min_height="36px"
+        )
+        self.children = [
+            row(*controls),
+            status,
+            *self.plots,
+            self._details,
+            self._open,
+            self._lab,
+            plotly_loader(),
+        ]
+        cells.watch(self._on_edit)
+        until_its_cell_runs_again(self.close)
+        self.run()
+
+    def run(self) -> None:
+        with self._runner.lock:
+            self.cancel()
+            try:
+                swaps = parse_swaps(self.swaps.value.split())
+                self._offers = {text: Offers(self._on_edit) for text in swaps}
+                for text, label in swaps.items():
+                    self._offers[text].add(
+                        label if label in cells.kernels else self._given.get(label, label), text
+                    )
+            except Exception as error:
+                return self._show_error(error)
+            self._frozen = self._freeze()
+            choices = {
+                "custom_ops": self.ops.value,
+                "swap": {
+                    text: frozen or self._offers[text][text]
+                    for text, frozen in self._frozen.items()
+                },
+                "target": self.target.value,
+                "dtype": self.dtype.value,
+                "enforce_eager": self.eager.value,
+            }
+
+            def work(stop: threading.Event) -> ModelReport:
+                return e2e(
+                    self._model,
+                    **choices,
+                    **self._options,
+                    on_progress=self._show_progress,
+                    cancel=stop,
+                )
+
+            self._runner.submit(Task(0, "starting", work, self._show))
+
+    def cancel(self) -> None:
+        with self._runner.lock:
+            self._runner.clear()
+            self._show(None)
+
+    def wait(self, timeout: float | None = None) -> ModelReport | None:
+        """Raises what went wrong in the background."""
+        try:
+            if not self._runner.wait(timeout):
+                raise TimeoutError(f"still running after {timeout} s")
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        if self.error:
+            raise self.error
+        return self.report
+
+    def open_lab(self) -> Any:
+        """Below this widget, a Lab on the real inputs of the layer at fault."""
+        self._close_lab()
+        if self.report is not None:
+            self._lab.children = [self.report.lab()]
+            return self._lab.children[0]
+        return None
+
+    def close(self) -> None:
+        if hasattr(self, "_lab"):
+            self._runner.clear()
+            self._offers, self._frozen = {}, {}
+            self._close_lab()
+        super().close()
+
+    def _close_lab(self) -> None:
+        for lab in self._lab.children:
+            lab.close()
+        self._lab.children = []
+
+    def _freeze(self) -> dict[str, Any]:
+        return {text: offers.freeze_and_watch(text) for text, offers in self._offers.items()}
+
+    def _on_edit(self, *_: object) -> None:
+        with self._runner.lock:
+            if self._freeze() != self._frozen:
+                self.run()
+
+    def _show(self, report: ModelReport | None) -> None:
+        self.report, self.error = report, None
+        figures = [] if report is None else model_figures.of_model(report)
+        for plot, figure in zip(self.plots, [*figures, None, None, None]):
+            plot.show(figure)
+        if report is None:
+            words = html.banner("could_not_run", name_of(self._model), "NO VERDICT")
+        else:
+            words = html.banner(report.status, model_summary.headline(report))
+        self._verdict.value = html.panel(words)
+        self._details.value = "" if report is None else html.panel(model_html.model_details(report))
+        self._open.layout.display = None if report is not None and report.handover else "none"
+
+    def _show_error(self, error: Exception) -> None:
+        self.error, self._details.value = error, error_html(error)
+        self._show_activity("")
+
+    def _show_activity(self, doing: str) -> None:
+        self._doing.value, self._bar.value = html.panel(html.remarks([doing])), 0
+        for part in (self._bar, self._cancel):
+            part.layout.display = None if doing else "none"
+        self._run.layout.display = "none" if doing else None
+
+    def _show_progress(self, progress: Progress) -> None:
+        self._show_activity(progress.doing)
+        self._bar.max, self._bar.value = progress.planned, progress.done
+
+    def __repr__(self) -> str:
+        return f"ModelLab({name_of(self._model)!r})"
+
+
+def _label(candidate: Candidate) -> str:
+    """One word. A function from a %%kernel cell goes by its name, and so follows the cell."""
+    return "_".join((candidate if isinstance(candidate, str) else name_of(candidate)).split())
