@@ -32,6 +32,10 @@ class VendorDevice(FakeAccelerator):
         vendor = Vendor(packages, usual | dict(declaration.answers), self._record)
         sys.meta_path.insert(0, vendor)
         setattr(torch, name, sys.modules.setdefault(f"torch.{name}", Mock(f"torch.{name}", vendor)))
+        # Outside a candidate it is not there, or torch.compile would ask it for a stream.
+        module = getattr(torch, name)
+        self.patches.append((module, "is_available", module.is_available))
+        module.is_available = lambda: False
         setattr(torch.ops, name, Mock(f"torch.ops.{name}", vendor))
         setattr(torch.Tensor, name, lambda tensor, *_, **__: tensor.to(name))
         setattr(torch.Tensor, f"is_{name}", property(lambda tensor: tensor.device.type == name))

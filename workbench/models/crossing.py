@@ -1,6 +1,7 @@
 """Takes one call of a swapped layer to the device, and its result back to the model on the CPU."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class Crossing:
         self.dtype = next((each for each in choices if not device.lacks(each)), dtype)
         self.settings: dict[Any, OwnSettings] = {}  # What each candidate set while it loaded.
         self.is_needed = device.target.is_fake or device.place.type != "cpu"
+        self._is_timing = False
         self._weights: dict[Tensor, Tensor] = {}
 
     def narrowed(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -48,7 +50,7 @@ class Crossing:
     def run(self, site: Site, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
         """The result, back on the CPU, and the arguments that the kernel was given."""
         sent = tuple(self._sent(arg) if isinstance(arg, Tensor) else arg for arg in args)
-        is_candidate = callable(site.choice)
+        is_candidate = callable(site.choice) and not self._is_timing
         if is_candidate:
             self.channel.begin(f"running {site.op.spec.name} in {site.layer}", is_candidate=True)
         try:
@@ -63,6 +65,16 @@ class Crossing:
         if is_candidate:
             self.channel.begin("running the model")
         return tree_map_only(Tensor, Tensor.cpu, result), sent
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """What a candidate's call needs is done once, outside the clock."""
+        with ExitStack() as stack:
+            for settings in self.settings.values():
+                stack.enter_context(settings.applied())
+            self._is_timing = True
+            stack.callback(setattr, self, "_is_timing", False)
+            yield
 
     def __call__(self, site: Site, *args: Any) -> Any:
         return in_dtype(self.run(site, self.narrowed(args))[0], self.dtype, dtype_of(args))

@@ -48,7 +48,9 @@ def trace(loaded: Loaded, forward: Callable[..., Any] | None = None) -> Trace:
         block.register_forward_hook(partial(keep, name)) for name, block in blocks_of(loaded.model)
     ]
     try:
-        logits = (forward or loaded.model)(**loaded.inputs, use_cache=False).logits
+        logits = (loaded.model if forward is None else forward)(
+            **loaded.inputs, use_cache=False
+        ).logits
     finally:
         for hook in hooks:
             hook.remove()

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -14,7 +14,6 @@ from layerops.dispatch.sites import Around, Site
 from workbench.models.loading import Loaded
 from workbench.models.report import Generation
 
-_JUDGED_STEPS, _TIMED_STEPS = 2, 6
 _FEWEST_TIMED = 4
 
 
@@ -56,30 +55,40 @@ def generate(
 
 
 class Decoding:
-    """A site's `around` for a short generation. Decoding takes other kernels than a prompt does.
+    """A site's `around` that judges the first steps of decoding, which takes other kernels."""
 
-    The first steps are judged, and the rest timed by op.
-    """
+    steps = 3
 
-    def __init__(self, plain: Around, judge: Around, is_timed: bool) -> None:
-        self._plain, self._judge = plain, judge
-        self.count = 1 + _JUDGED_STEPS + _TIMED_STEPS * is_timed
-        self._ends: list[float] = []
-        self._seconds: Counter[str] = Counter()
+    def __init__(self, plain: Around, judge: Around) -> None:
+        self._around, self._judge = plain, judge
+
+    def after_step(self) -> None:
+        self._around = self._judge
+
+    def __call__(self, site: Site, *args: Any) -> Any:
+        return self._around(site, *args)
+
+
+class Stopwatch:
+    """A site's `around` that times each op, once the prompt has been read."""
+
+    steps = 8
+
+    def __init__(self, crossing: Around | None) -> None:
+        self._crossing, self._ends = crossing, list[float]()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
 
     def after_step(self) -> None:
         self._ends.append(time.perf_counter())
 
     def __call__(self, site: Site, *args: Any) -> Any:
-        if 0 < len(self._ends) <= _JUDGED_STEPS:
-            return self._judge(site, *args)
         start = time.perf_counter()
-        result = self._plain(site, *args)
+        result = self._crossing(site, *args) if self._crossing else site.run(*args)
         if self._ends:
-            self._seconds[site.op.spec.name] += time.perf_counter() - start  # type: ignore[assignment]
+            self._seconds[site.op.spec.name] += time.perf_counter() - start
         return result
 
     @property
     def shares(self) -> dict[str, float]:
-        total = self._ends[-1] - self._ends[min(_JUDGED_STEPS, len(self._ends) - 1)]
-        return {op: seconds / total for op, seconds in self._seconds.most_common()}
+        ranked = sorted(self._seconds.items(), key=lambda item: -item[1])
+        return {op: seconds / (self._ends[-1] - self._ends[0]) for op, seconds in ranked}

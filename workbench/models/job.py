@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -29,10 +30,18 @@ from workbench.errors import CouldNotRun, KernelFault, UsageError
 from workbench.models.bisecting import bisect
 from workbench.models.crossing import Crossing
 from workbench.models.drifting import Reordering, Trace, distance, per_token, trace
-from workbench.models.generating import Decoding, generate
+from workbench.models.generating import Decoding, Stopwatch, generate
 from workbench.models.judging import Judge
 from workbench.models.loading import load_model
-from workbench.models.report import Distance, Drift, Handover, LayerResult, ModelReport, Progress
+from workbench.models.report import (
+    Distance,
+    Drift,
+    Generation,
+    Handover,
+    LayerResult,
+    ModelReport,
+    Progress,
+)
 from workbench.models.request import ModelRequest
 from workbench.tracebacks import describe
 from workbench.workers.channel import Channel
@@ -124,6 +133,8 @@ class _Comparison:
 
     def patched(self, around: Around | None, swaps: Iterable[Swap] | None = None) -> Patch:
         chosen = self.plan.chosen
+        if not self.request.enforce_eager and swaps is None:
+            gc.collect()  # Frees the keys of earlier sites, so that torch's cache knows the graph.
         return Patch(
             self.model, chosen if swaps is None else {s: chosen[s] for s in swaps}, {}, around
         )
@@ -131,9 +142,11 @@ class _Comparison:
     @contextlib.contextmanager
     def recorded(self, around: Around) -> Iterator[None]:
         with self.patched(around) as patch:
-            yield
-        self.calls += patch.calls
-        self.have_run |= set(filter(patch.has_run, patch.sites))
+            try:
+                yield
+            finally:
+                self.calls += patch.calls
+                self.have_run |= set(filter(patch.has_run, patch.sites))
 
     def forward(self, doing: str, forward: Callable[..., Any] | None = None) -> Trace:
         self.begin(doing)
@@ -176,7 +189,9 @@ class _Comparison:
             around = Reordering(self.crossing, on_device, seed)
             with Patch(self.model, dict.fromkeys(self.plan.found.swaps), {}, around):
                 noisy = self.forward("measuring its rounding noise")
-            if math.isfinite((found := distance(noisy, original)).kl):
+            if not math.isfinite((found := distance(noisy, original)).kl):
+                on_device = set()  # The rest stay in the model's own dtype.
+            else:
                 distances.append(found)
                 for name, rows in noisy.blocks.items():
                     medians[name] = max(
@@ -200,31 +215,30 @@ class _Comparison:
             )
 
     def _generate(self) -> None:
-        report, count, compiles = (
-            self.report,
-            self.request.new_tokens,
-            not self.request.enforce_eager,
-        )
-        crossing = self.crossing
-        has_candidates = any(map(callable, self.plan.chosen.values()))
-        plain = crossing if crossing.is_needed or has_candidates else None
-        self.begin("judging the calls of decoding")
-        decoding = Decoding(
-            plain or (lambda site, *args: site.run(*args)), self.judge, self.is_timed
-        )
-        if self.plan.chosen:
-            with self.recorded(decoding):
-                generate(self.loaded, min(count, decoding.count), decoding.after_step)
-            report.time_shares = decoding.shares
+        report, count, crossing = self.report, self.request.new_tokens, self.crossing
+        compiles, has_candidates = not self.request.enforce_eager, bool(crossing.settings)
 
-        def generation(doing: str, compiled: bool) -> Any:
+        def generation(doing: str, compiled: bool, is_candidate: bool = False) -> Generation:
             self.begin(doing + ", compiled" * compiled)
-            found = generate(self.loaded, count, lambda: self.channel.begin(doing), compiled)
+            # Compiling may take longer than a candidate's call is given.
+            step = partial(self.channel.begin, doing, None, is_candidate and not compiled)
+            found = generate(self.loaded, count, step, compiled)
             return found if self.is_timed else replace(found, tokens_per_second=None)
 
+        self.begin("judging the calls of decoding")
+        if self.plan.chosen:
+            decoding = Decoding(crossing, self.judge)
+            with self.recorded(decoding):
+                generate(self.loaded, min(count, decoding.steps), decoding.after_step)
         report.before = generation("generating with the model as it is", compiles and self.is_timed)
-        with self.patched(plain):
-            report.after = generation("generating with the swaps", compiles)
+        with crossing.timing() if self.is_timed else contextlib.nullcontext():
+            with self.patched(crossing if crossing.is_needed else None):
+                report.after = generation("generating with the swaps", compiles, has_candidates)
+            if self.is_timed and self.plan.chosen:
+                stopwatch = Stopwatch(crossing if crossing.is_needed else None)
+                with self.patched(stopwatch):
+                    generate(self.loaded, min(count, stopwatch.steps), stopwatch.after_step)
+                report.time_shares = stopwatch.shares
 
     def _list_layers(self) -> None:
         report, plan = self.report, self.plan

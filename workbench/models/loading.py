@@ -1,6 +1,7 @@
 """Loads a model and makes its inputs, in the worker."""
 
 import contextlib
+import copy
 import io
 import os
 from dataclasses import dataclass
@@ -88,6 +89,9 @@ def _given(request: ModelRequest) -> Any:
     if not hasattr(model, "generate"):
         raise UsageError(f"{type(model).__name__} is not a transformers model that generates")
     _require_room(request.name, model)
+    # A constructor tells transformers, for this process, which outputs its class can record.
+    with contextlib.suppress(TypeError), torch.device("meta"):
+        type(model)(copy.deepcopy(model.config))
     if request.dtype:  # As from_pretrained does, this leaves rotary frequencies in float32.
         for weight in (weight for weight in model.parameters() if weight.is_floating_point()):
             weight.data = weight.data.to(getattr(torch, request.dtype))

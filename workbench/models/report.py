@@ -1,6 +1,8 @@
 """What a whole-model comparison found, as plain data."""
 
+import pickle
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from workbench.candidates.snapshot import Snapshot
@@ -136,11 +138,9 @@ class ModelReport(Report):
             raise UsageError("no call was found at fault, so there are no inputs to hand over")
         return self.handover
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Any, ...]:
         """The real arguments of the first call at fault."""
-        import pickle
-
         example = self._at_fault().layer.example
         assert example and example.pickled
         return pickle.loads(example.pickled)[0]

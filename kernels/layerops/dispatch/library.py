@@ -1,5 +1,6 @@
 """Registers an op with torch.library, so that tracers and autograd see through raw pointers."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +17,16 @@ def register(spec: Spec, run: Callable[..., Any], at_site: bool = False) -> Call
     `<name>_at` takes a site's key first.
     """
 
+    # torch leaves out the last arguments when they have their defaults.
+    parameters = inspect.signature(spec.reference).parameters.values()
+    defaults = [None] * at_site + [parameter.default for parameter in parameters]
+
     def reference(*args: Any) -> Any:
         return spec.reference(*args[at_site:])
 
     def packed(function: Callable[..., Any]) -> Callable[..., Any]:
         # A compiler relies on the fake's strides, whichever implementation runs later.
-        return lambda *args: tree_map(Tensor.contiguous, function(*args))
+        return lambda *args: tree_map(Tensor.contiguous, function(*args, *defaults[len(args) :]))
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in inputs))
