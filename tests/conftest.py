@@ -37,3 +37,9 @@ def publish_package(folder):
     (folder / "my_kernels").mkdir()
     (folder / "my_kernels" / "__init__.py").touch()
     return folder / "my_kernels"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.name == "whole_model.ipynb":
+            item.add_marker(pytest.mark.model)

@@ -1,8 +1,8 @@
 """Write a layer kernel, and see whether it is right and whether it is fast."""
 
-import importlib
 import sys
-from typing import Any
+
+from workbench.lazy import on_first_use
 
 # Each is imported on first use, so that a script or the command line loads no Jupyter or torch.
 _HOMES = {
@@ -18,6 +18,7 @@ _HOMES = {
     "diff": "checking.diff",
     "coverage": "checking.coverage",
     "export_case": "checking.script",
+    "doctor": "health",
     "tune": "timing.tuning",
     "promote": "shipping.promotion",
     "History": "history",
@@ -29,12 +30,7 @@ _HOMES = {
     "load_ipython_extension": "widgets.magic",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"workbench.{_HOMES[name]}"), name)
+__getattr__ = on_first_use(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

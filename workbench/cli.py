@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import workbench
-from workbench.errors import CouldNotRun, UsageError
+from workbench.errors import CouldNotRun, MissingExtra, UsageError
+from workbench.launching import open_lab
 
 _EXIT_STATUS = {"passed": 0, "failed": 1, "could_not_run": 2}
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -65,6 +66,8 @@ _COMMANDS = {
     ),
     "promote": ("check a kernel, and write it to production", f"{_SUBJECT} --into --yes"),
     "coverage": ("check every op's every implementation", "ops --on --only --case --json"),
+    "lab": ("copy the notebooks here, and open the first; other options go to JupyterLab", ""),
+    "doctor": ("list targets, versions and threads, and how to mend what is missing", "--json"),
     "export-case": (
         "write one case as a script for ncu or compute-sanitizer",
         "op candidate case path --target --example",
@@ -107,52 +110,55 @@ def _with_minus_ops_kept(argv: Sequence[str]) -> Iterator[str]:
             yield " " * is_in_ops + word
 
 
-def _model_reports(options: dict[str, Any]) -> Iterator[Any]:
-    from workbench.models.api import parse_swaps
-
-    with contextlib.redirect_stdout(sys.stderr):
-        report = workbench.e2e(**options | {"swap": parse_swaps(options["swap"] or ())})
-    yield report
-
-
 def _reports(command: str, options: dict[str, Any]) -> Iterator[Any]:
+    function, calls = getattr(workbench, command), [options]
+    progress = _show_progress if sys.stderr.isatty() and command not in ("e2e", "doctor") else None
+    if progress:
+        options["on_result"] = progress
+    if command == "e2e":
+        from workbench.models.api import parse_swaps
+
+        options["swap"] = parse_swaps(options["swap"] or ())
     if command == "promote":
         has_agreed = options.pop("yes")
         options["confirm"] = lambda diff: _confirm(diff, has_agreed)
-    calls = [options]
     if command == "bench" and options["op"] == "all":
         from workbench.checking.coverage import implementations
 
         calls = [
             options | {"op": op} for op, names in implementations().items() if "numba" in names
         ]
-    progress = _show_progress if sys.stderr.isatty() else None
     for call in calls:
         with contextlib.redirect_stdout(sys.stderr):  # A candidate's prints must not spoil JSON.
-            report = getattr(workbench, command)(**call, on_result=progress)
+            report = function(**call)
         if progress:
             print("\r\033[K", end="", file=sys.stderr)
         yield report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = vars(
-        _parser().parse_args([*_with_minus_ops_kept(sys.argv[1:] if argv is None else argv)])
-    )
+    parser = _parser()
+    words = _with_minus_ops_kept(sys.argv[1:] if argv is None else argv)
+    known, others = parser.parse_known_args([*words])
+    if others and known.command != "lab":
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    options = vars(known)
     command, as_json, page = (options.pop(name, None) for name in ("command", "json", "html"))
     sys.path.insert(0, "")
     reports = []
     try:
+        if command == "lab":
+            open_lab(others)
         if command == "export-case":
             print(f"Wrote {workbench.export_case(**options)}")
             return 0
-        for report in _model_reports(options) if command == "e2e" else _reports(command, options):
+        for report in _reports(command, options):
             reports.append(report)
             if not as_json:
                 print(report, flush=True)
         if page:
             workbench.save_html(page, *reports)
-    except (UsageError, CouldNotRun) as error:
+    except (UsageError, CouldNotRun, MissingExtra) as error:
         if as_json:
             print(json.dumps({"status": "could_not_run", "passed": False, "reason": str(error)}))
         print(f"workbench: {error}", file=sys.stderr)

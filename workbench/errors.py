@@ -5,6 +5,14 @@ class UsageError(ValueError):
     """The request itself is wrong: an unknown op or target, a missing device, a bad option."""
 
 
+class MissingExtra(ModuleNotFoundError):
+    def __init__(self, wanted: str, cause: ModuleNotFoundError) -> None:
+        mend = "`workbench doctor` shows how to add it"
+        super().__init__(
+            f"{wanted} needs {cause.name}, which is not installed; {mend}", name=cause.name
+        )
+
+
 # The rest pass through a candidate's own `except Exception`, which must not hide them.
 
 

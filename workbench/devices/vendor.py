@@ -1,13 +1,15 @@
 """A declared accelerator, programmed through PyTorch: its packages mocked, its dtypes enforced."""
 
 import sys
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from workbench.cases.recipe import dtype_name
 from workbench.devices.declarations import FakeDevice
-from workbench.devices.fake import DEVICE_CALLS, FakeAccelerator
+from workbench.devices.fake import DEVICE_CALLS, FakeAccelerator, answering, patched
 from workbench.devices.mocks import Mock, Vendor
 from workbench.devices.targets import Target
 from workbench.errors import UsageError
@@ -31,14 +33,20 @@ class VendorDevice(FakeAccelerator):
         packages = (*declaration.packages, f"torch.{name}")
         vendor = Vendor(packages, usual | dict(declaration.answers), self._record)
         sys.meta_path.insert(0, vendor)
-        setattr(torch, name, sys.modules.setdefault(f"torch.{name}", Mock(f"torch.{name}", vendor)))
-        # Outside a candidate it is not there, or torch.compile would ask it for a stream.
-        module = getattr(torch, name)
-        self.patches.append((module, "is_available", module.is_available))
-        module.is_available = lambda: False
+        # Outside the user's code it is absent, or torch.compile would ask it for a back end.
+        setattr(torch, name, SimpleNamespace(**{call: answering(0) for call in DEVICE_CALLS}))
+        self._module = (
+            torch,
+            name,
+            sys.modules.setdefault(f"torch.{name}", Mock(f"torch.{name}", vendor)),
+        )
+        self.patches.append(self._module)
         setattr(torch.ops, name, Mock(f"torch.ops.{name}", vendor))
         setattr(torch.Tensor, name, lambda tensor, *_, **__: tensor.to(name))
         setattr(torch.Tensor, f"is_{name}", property(lambda tensor: tensor.device.type == name))
+
+    def for_reference(self) -> AbstractContextManager[object]:
+        return patched([self._module])
 
     def _record(self, call: str) -> None:
         if self._is_running:

@@ -150,7 +150,7 @@ def _require_length(model: Any, inputs: dict[str, Any], new_tokens: int) -> None
 
 def load_model(request: ModelRequest) -> Loaded:
     if not find_spec("transformers"):
-        raise UsageError("comparing a model needs `pip install transformers pillow`")
+        raise UsageError("e2e needs the `models` extra; `workbench doctor` shows how to add it")
     import huggingface_hub.utils
     import transformers
 

@@ -1,7 +1,6 @@
 """Widgets that drive the calls and show the views. Each stands alone, or shares a `Session`."""
 
-import importlib
-from typing import Any
+from workbench.lazy import on_first_use
 
 # Imported on first use, so that `%%kernel` alone loads no widget library.
 _HOMES = {
@@ -18,9 +17,4 @@ _HOMES = {
     "ShipPanel": "ship_panel",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'workbench.widgets' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = on_first_use(__name__, _HOMES)

@@ -1,0 +1,98 @@
+"""The product as a newcomer meets it: installed from a wheel, and run from another folder."""
+
+import json
+import os
+import re
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from conftest import ROOT, SOUND
+from workbench.launching import copy_notebooks
+
+NOTEBOOKS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
+IN_PRODUCTION = """
+import sys, torch, layerops
+with layerops.record() as calls:
+    layerops.rms_norm(torch.randn(2, 64), torch.ones(64), 1e-6)
+assert calls == {("rms_norm", "numba"): 1} and layerops.__file__.startswith(sys.prefix)
+"""
+
+
+def run(*command, cwd, status=0):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def test_a_wheel_in_a_new_environment_checks_a_kernel_from_another_folder(tmp_path):
+    """The environment borrows this one's other packages; the slow test installs those too."""
+    pip, home, work = [sys.executable, "-m", "pip"], tmp_path / "env", tmp_path / "work"
+    run(
+        *pip,
+        "wheel",
+        "--no-deps",
+        "--no-build-isolation",
+        "--wheel-dir",
+        tmp_path,
+        ROOT,
+        cwd=tmp_path,
+    )
+    venv.create(home)
+    python, command = home / "bin" / "python", home / "bin" / "workbench"
+    run(*pip, "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl"), cwd=tmp_path)
+    [packages] = home.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+
+    work.mkdir()
+    (work / "mine.py").write_text(SOUND)
+    (work / "sibling.py").write_text("SLOPE = 1.702")
+    run(python, "-c", IN_PRODUCTION, cwd=work)
+    assert "PASSED" in run(
+        command, "check", "quick_gelu", "mine.py:mine", "--target", "cpu", cwd=work
+    )
+    run(command, "lab", "--version", cwd=work)
+    assert sorted(path.name for path in work.glob("*.ipynb")) == NOTEBOOKS
+    for asset in ("widgets/plot.js", "widgets/grid.css", "cases/smollm2_activations.safetensors"):
+        assert (packages / "workbench" / asset).exists()
+
+
+@pytest.mark.slow
+def test_the_base_install_from_git_has_no_jupyter_and_the_doctor_mends_that(tmp_path):
+    venv.create(home := tmp_path / "env", with_pip=True)
+    python, command = home / "bin" / "python", home / "bin" / "workbench"
+    pinned = ["--quiet", "--constraint", ROOT / "constraints.txt"]
+    run(python, "-m", "pip", "install", *pinned, f"git+{ROOT.as_uri()}", cwd=tmp_path)
+    assert not re.search("jupyter|ipy", run(python, "-m", "pip", "list", cwd=tmp_path))
+    run(python, "-c", IN_PRODUCTION, cwd=tmp_path)
+    for words in (["check", "rms_norm"], ["lab"]):
+        assert "workbench doctor" in run(command, *words, cwd=tmp_path, status=2)
+    findings = json.loads(run(command, "doctor", "--json", cwd=tmp_path))["findings"]
+    [mend] = [each["mend"] for each in findings if each["name"] == "[lab]"]
+    run("sh", "-c", mend, cwd=tmp_path)
+    run(command, "check", "rms_norm", "--target", "cpu", cwd=tmp_path)
+    run(command, "lab", "--version", cwd=tmp_path)
+
+
+def test_copying_the_notebooks_overwrites_nothing(tmp_path):
+    mine = tmp_path / "rmsnorm.ipynb"
+    mine.write_text("my own work")
+    assert sorted([*copy_notebooks(tmp_path), mine.name]) == NOTEBOOKS
+    assert mine.read_text() == "my own work" and copy_notebooks(tmp_path) == []
+
+
+def test_the_doctor_names_targets_and_too_many_threads(tmp_path):
+    code = "import torch, workbench; torch.set_num_threads(999); print(workbench.doctor())"
+    said = run(sys.executable, "-c", code, cwd=tmp_path)
+    assert all(words in said for words in ("a kernel ran", "fake:spyre", "OMP_NUM_THREADS"))
+
+
+def test_help_imports_no_torch(tmp_path):
+    command = Path(sys.executable).with_name("workbench")
+    imports = run(sys.executable, "-X", "importtime", command, "--help", cwd=tmp_path)
+    assert "workbench.cli" in imports and not re.search(r"\| +(torch|numpy)$", imports, re.M)

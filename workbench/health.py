@@ -1,0 +1,163 @@
+"""`workbench doctor`: what this machine can do, and how to mend what it cannot."""
+
+import json
+import os
+import platform
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, distribution, version
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from workbench.devices.targets import fake_names
+from workbench.reports import Report, Status
+from workbench.tracebacks import headline
+
+_NAME = "kernel-workbench"
+# What each extra is for, and the packages that show that it is there.
+_EXTRAS = {
+    "check": ("check and bench", ("cloudpickle", "ml_dtypes", "psutil", "safetensors")),
+    "models": ("e2e", ("transformers", "pillow")),
+    "lab": ("the notebooks", ("jupyterlab", "ipywidgets", "anywidget", "plotly")),
+    "ray": ("clusters", ("ray",)),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    name: str
+    found: str
+    mend: str = ""
+    is_fatal: bool = False
+
+
+@dataclass(repr=False)
+class DoctorReport(Report):
+    findings: list[Finding]
+
+    @property
+    def status(self) -> Status:
+        return "failed" if any(each.is_fatal for each in self.findings) else "passed"
+
+    def __repr__(self) -> str:
+        lines, topic = [], ""
+        for each in self.findings:
+            lines += [each.topic] * (each.topic != topic)
+            lines.append(f"  {each.name:<18}{each.found}")
+            lines += [f"  {'':<18}mend: {each.mend}"] * bool(each.mend)
+            topic = each.topic
+        return "\n".join(lines)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def install_command(extra: str) -> str:
+    """For this very copy: pip then reads the extra from what is installed, or from its folder."""
+    origin = json.loads(distribution(_NAME).read_text("direct_url.json") or "{}")
+    pip = [sys.executable, "-m", "pip", "install"]
+    if "dir_info" in origin:
+        editable = ["--editable"] * bool(origin["dir_info"].get("editable"))
+        return shlex.join(
+            [*pip, *editable, f"{url2pathname(urlsplit(origin['url']).path)}[{extra}]"]
+        )
+    return shlex.join([*pip, f"{_NAME}[{extra}]=={version(_NAME)}"])
+
+
+def _versions() -> Iterator[Finding]:
+    yield Finding("Versions", "python", platform.python_version())
+    for package in (_NAME, "torch", "numba"):
+        yield Finding("Versions", package, _version(package) or "missing")
+    if found := _version("triton"):
+        yield Finding("Versions", "triton", found)
+    for extra, (purpose, packages) in _EXTRAS.items():
+        versions = {package: _version(package) for package in packages}
+        if missing := [package for package, found in versions.items() if not found]:
+            yield Finding(
+                "Versions",
+                f"[{extra}]",
+                f"missing {', '.join(missing)}, for {purpose}",
+                install_command(extra),
+            )
+        else:
+            yield Finding("Versions", f"[{extra}]", ", ".join(map(" ".join, versions.items())))  # type: ignore[arg-type]
+    compiler = shutil.which(
+        os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+    )
+    mend = "" if compiler else "install g++, or name another in CXX"
+    yield Finding("Versions", "C++ compiler", compiler or "missing, for torch.compile", mend)
+
+
+def _cpu() -> Iterator[Finding]:
+    import torch
+
+    import layerops
+    from layerops.dispatch.shipped import hardware_name
+
+    x = torch.ones(2, 64)
+    with layerops.use(rms_norm="numba"):
+        torch.testing.assert_close(layerops.rms_norm(3 * x, x[0], 0.0), x)
+    abilities = torch.backends.cpu.get_cpu_capability()
+    yield Finding("Targets", "cpu", f"{hardware_name(x.device)}, {abilities}; a kernel ran")
+
+
+def _accelerators() -> Iterator[Finding]:
+    import torch
+
+    from layerops.dispatch.shipped import hardware_name
+
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        for index in range(torch.accelerator.device_count()):
+            name = f"{'rocm' if torch.version.hip else accelerator.type}:{index}"
+            yield Finding("Targets", name, hardware_name(torch.device(accelerator.type, index)))
+    elif tool := shutil.which("nvidia-smi") or shutil.which("rocm-smi"):
+        found = f"{Path(tool).name} is here, but torch {torch.__version__} finds no GPU"
+        yield Finding(
+            "Targets", "cuda, rocm", found, "install torch's build for this GPU and driver"
+        )
+    else:
+        yield Finding("Targets", "cuda, rocm", "no GPU", "use a fake target, or --cluster")
+
+
+def _fakes() -> Iterator[Finding]:
+    for name in (name for name in fake_names() if name.count(":") == 1):
+        chips = [each.rpartition(":")[2] for each in fake_names() if each.startswith(f"{name}:")]
+        if chips and not _version("triton"):
+            mend = "pip install triton" if sys.platform == "linux" else "use Linux, or --cluster"
+            yield Finding("Targets", name, "needs Triton", mend)
+        else:
+            yield Finding("Targets", name, ", ".join(chips) or "ready")
+    yield Finding("Targets", "meta", "ready")
+
+
+def _threads() -> Iterator[Finding]:
+    import torch
+
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quota = Path("/sys/fs/cgroup/cpu.max")  # A container's share, which torch does not see.
+    if quota.exists() and (limit := quota.read_text().split())[0] != "max":
+        cores = min(cores, max(1, int(limit[0]) // int(limit[1])))
+    yield Finding("Threads", "cores", str(cores))
+    threads = torch.get_num_threads()
+    mend = f"more than the cores, which spoils timings: export OMP_NUM_THREADS={cores}"
+    yield Finding("Threads", "torch, layerops", str(threads), mend * (threads > cores))
+
+
+def doctor() -> DoctorReport:
+    """It fails only if `layerops` itself cannot run."""
+    findings = list(_versions())
+    try:
+        findings += [*_cpu(), *_accelerators(), *_fakes(), *_threads()]
+    except Exception as error:
+        mend = "pip install --upgrade torch numba"
+        findings.append(Finding("Targets", "cpu", headline(error), mend, is_fatal=True))
+    return DoctorReport(findings)
