@@ -21,21 +21,22 @@ _QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "health_check_period_ms"
 
 class Cluster:
     def __init__(self, nodes):
-        self._nodes = nodes
+        self._nodes, self._others = nodes, []
         with socket.create_server((HOST, 0)) as free:
             port = free.getsockname()[1]
         self.client_address = f"ray://{HOST}:{port}"
         head = {"ray_client_server_port": port, "_system_config": _QUICK_TO_NOTICE}
-        nodes.add_node(**_NODE, **head, include_dashboard=False, no_monitor=True)
+        head |= {"include_dashboard": False, "no_monitor": True}
+        self.head_id = nodes.add_node(**_NODE, **head).node_id
         self.address = nodes.address
         self.add_node()
 
     def add_node(self, **resources):
-        self._newest = self._nodes.add_node(**_NODE | resources)
-        return self._newest
+        self._others.append(self._nodes.add_node(**_NODE | resources))
 
-    def kill(self, node=None):
-        self._nodes.remove_node(node or self._newest, allow_graceful=False)
+    def kill(self):
+        """The newest node, with no warning."""
+        self._nodes.remove_node(self._others.pop(), allow_graceful=False)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`layerops.all_reduce` as production calls it. Each plain function here runs on every rank."""
 
+import functools
 import gc
 import os
 import signal
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 import layerops
 from forked_ranks import launcher
+from layerops.collectives import gpu
 from layerops.collectives.backend import reference
 
 
@@ -90,6 +92,9 @@ def unequal_inputs(rank):
         layerops.all_reduce(torch.ones(2, dtype=(torch.float16, torch.bfloat16)[rank]))
     with layerops.use(all_reduce="symmetric"), pytest.raises(layerops.Unsupported, match="GPUs"):
         layerops.all_reduce(torch.ones(2))
+    choice = layerops.use(all_reduce=("one_shot", "two_shot")[rank])
+    with choice, pytest.raises(ValueError, match="must choose alike"):
+        layerops.all_reduce(torch.ones(2))
     return ran(torch.ones(2))
 
 
@@ -159,6 +164,30 @@ def one_is_elsewhere(rank):
 
 def test_ranks_that_share_no_memory_use_the_back_end(launch):
     assert launch(one_is_elsewhere) == [["backend", 0]] * 2
+
+
+def staged_for_symmetric_memory(rank):
+    """Gloo stands in for torch's GPU kernels, behind their real schemas and with their limits."""
+    used = set()
+
+    def stand_in(name, tensor, operation, group_name):
+        assert tensor.dtype != torch.float16 and tensor.nbytes % 16 == 0
+        assert (operation, group_name) == ("sum", dist.group.WORLD.group_name)
+        used.add(name)
+        dist.all_reduce(total := tensor if name.endswith("_") else tensor.clone())
+        return total
+
+    library = torch.library.Library("symm_mem", "IMPL")
+    for name in ("one_shot_all_reduce", "two_shot_all_reduce_"):
+        library.impl(name, functools.partial(stand_in, name), "CPU")
+    with mock.patch.multiple(gpu.symmetric_memory, empty=torch.empty, rendezvous=mock.DEFAULT):
+        for x in (torch.randn(5, 3).T.half(), torch.randn(2**21 + 3).bfloat16(), torch.ones(0)):
+            torch.testing.assert_close(gpu.symmetric(x), reference(x))
+    return len(used)
+
+
+def test_any_input_is_staged_as_symmetric_memory_needs(launch):
+    assert launch(staged_for_symmetric_memory, 3) == [2] * 3
 
 
 def traced(rank):

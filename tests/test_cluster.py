@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -21,6 +22,7 @@ from workbench.candidates import cells
 from workbench.candidates.freezing import freeze
 from workbench.workers import targeting
 from workbench.workers.cluster import nodes
+from workbench.workers.cluster.connecting import connect
 from workbench.workers.protocol import Cancelled
 
 pytestmark = pytest.mark.slow
@@ -120,9 +122,7 @@ def test_a_debugger_reads_from_here(cluster, monkeypatch, capsys):
 
 
 def test_a_timing_has_its_node_to_itself(cluster):
-    import ray
-
-    free = []
+    ray, free = connect(cluster.address), []
 
     def look(report):
         time.sleep(1)  # Ray's counts lag.
@@ -183,7 +183,7 @@ def test_what_the_cluster_lacks_is_named(cluster):
 
 
 def test_a_gpu_job_goes_to_the_node_that_claims_one(cluster):
-    node = cluster.add_node(num_gpus=1, resources={"accelerator_type:AMD-Instinct-MI300X-OAM": 1})
+    cluster.add_node(num_gpus=1, resources={"accelerator_type:AMD-Instinct-MI300X-OAM": 1})
     try:
         assert targeting.resolve(None, cluster.address).name == "rocm"
         with pytest.raises(workbench.UsageError, match="has 2 rocm devices"):
@@ -192,26 +192,67 @@ def test_a_gpu_job_goes_to_the_node_that_claims_one(cluster):
         with pytest.raises(workbench.UsageError, match="has no rocm device that torch can use"):
             workbench.check("rms_norm", cluster=cluster.address)
     finally:
-        cluster.kill(node)
+        cluster.kill()
+
+
+@contextlib.contextmanager
+def held_by_other_work(cluster, node_id):
+    """Gives a function that ends that work early."""
+    workbench.shutdown()
+    ray = connect(cluster.address)
+    place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node_id, soft=False)
+    other = ray.remote(num_cpus=1, scheduling_strategy=place)(type("Other", (), {})).remote()
+    try:
+        ray.get(other.__ray_ready__.remote())
+        yield lambda: ray.kill(other)
+    finally:
+        ray.kill(other)
 
 
 def test_a_busy_node_is_passed_over_and_an_idle_one_is_given_back(cluster, monkeypatch):
-    import ray
-
-    from workbench.workers.cluster import actors
-
-    workbench.shutdown()
-    monkeypatch.setattr(actors, "_IDLE_SECONDS", 1)
-    first = nodes.seats(targeting.resolve("cpu", cluster.address))[0].node_id
-    place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(first, soft=False)
-    anothers = ray.remote(num_cpus=1, scheduling_strategy=place)(type("Other", (), {})).remote()
-    try:
-        ray.get(anothers.__ray_ready__.remote())
+    monkeypatch.setattr("workbench.workers.cluster.actors._IDLE_SECONDS", 1)
+    while len(seats := nodes.seats(targeting.resolve("cpu", cluster.address))) > 2:
+        time.sleep(1)  # Ray has yet to notice a node that an earlier test killed.
+    first = seats[0].node_id
+    with held_by_other_work(cluster, first):
         report = workbench.check("quick_gelu", sound, target="cpu", cluster=cluster.address, **FEW)
         assert report.passed and not first.startswith(node_of(report.ran_on))
+        ray = connect(cluster.address)
         assert ray.get(ray.remote(num_cpus=1)(lambda: "free").remote(), timeout=60) == "free"
+
+
+def test_a_check_whose_node_dies_starts_again_on_another(cluster):
+    def slow(x):
+        time.sleep(0.3)
+        return sound(x)
+
+    seen = []
+    with held_by_other_work(cluster, cluster.head_id) as free_the_head:
+
+        def on_result(report):
+            seen.append(node_of(report.ran_on))
+            if len(seen) == 2:
+                cluster.kill()
+                free_the_head()
+
+        options = {"cases": [f"fp32 rows={rows}" for rows in range(20)], "on_result": on_result}
+        report = workbench.check(
+            "quick_gelu", slow, target="cpu", cluster=cluster.address, **options
+        )
+    cluster.add_node()
+    assert report.passed and len(report.results) == 20 and seen[0] != seen[-1]
+
+
+def test_a_node_without_the_workbench_is_named(cluster, tmp_path, monkeypatch):
+    (tmp_path / "workbench.py").write_text("raise ModuleNotFoundError('no workbench here')")
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path), os.pathsep)
+        cluster.add_node(resources={"HPU": 1})
+    try:
+        with pytest.raises(workbench.UsageError, match="cannot import the workbench"):
+            workbench.check("rms_norm", target="hpu", cluster=cluster.address)
     finally:
-        ray.kill(anothers)
+        cluster.kill()
 
 
 def test_a_node_with_another_checkout_is_refused(cluster, tmp_path):

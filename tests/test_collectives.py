@@ -122,6 +122,18 @@ def test_bench_times_every_rank_beside_gloo():
     assert json.loads(report.to_json())["check"]["world_size"] == 2
 
 
+@pytest.mark.slow
+def test_the_lab_checks_and_times_a_collective(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lab = workbench.Lab("all_reduce", target="cpu", world_size=3, dtype="bf16", shape="rows=2")
+    try:
+        assert lab.wait().passed and "3 ranks" in lab.session.timing.ran_on
+        copy = lab.author.start_from("two_shot")
+        assert lab.wait().passed and lab.session.snapshot.path == str(tmp_path / copy)
+    finally:
+        lab.close()
+
+
 def test_a_crossover_is_where_the_lead_changes_and_a_tie_is_none():
     def cell(size, ours, theirs):
         timings = Timing("", (ours,) * 7), (Timing("gloo", (theirs,) * 7),)

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -13,6 +14,7 @@ import torch
 
 import workbench
 from workbench.candidates.freezing import freeze
+from workbench.workers import scratch
 
 
 def sound(x):
@@ -170,6 +172,19 @@ def test_a_snapshot_needs_none_of_its_files_on_the_workers_disk(tmp_path, monkey
     shutil.rmtree(folder)
     for snapshot in snapshots:
         check(snapshot).assert_passed()
+
+
+def test_a_new_worker_removes_only_abandoned_scratch_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def made_long_ago():
+        monkeypatch.setenv(scratch.VARIABLE, scratch.new_path())
+        os.utime(path := scratch.folder.__wrapped__(), (0, 0))
+        return path
+
+    os.mkdir(abandoned := scratch.new_path())
+    os.utime(abandoned, (0, 0))
+    assert {made_long_ago(), made_long_ago()} == set(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

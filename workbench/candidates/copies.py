@@ -2,10 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import Any
 
 from layerops.collectives import names
 from layerops.dispatch.registry import OPS
@@ -27,7 +25,7 @@ def source_of(request: tuple[str, str], *_: object) -> str:
         if request[1] not in names.IMPLEMENTATIONS:
             raise UsageError(f"{request[1]!r} has no source to copy; use one_shot or two_shot")
         module = import_module(f"layerops.collectives.{names.IMPLEMENTATIONS[request[1]]}")
-        return _reached(getattr(module, request[1]), request[1])
+        return f"{inspect.getsource(module)}\n\n{names.NAME} = {request[1]}\n"
     op, name = op_problem(request[0]).op, request[1]
     if name == "compiled" or not (function := op.implementation(name)):
         choices = ", ".join(each for each in op.names if each != "compiled")
@@ -35,13 +33,9 @@ def source_of(request: tuple[str, str], *_: object) -> str:
     if name != "reference":
         module = import_module(f"{op.package}.{'cpu' if name == 'numba' else 'gpu'}")
         return _with_its_kernel(module)
-    return _reached(function, op.spec.name)
-
-
-def _reached(function: Callable[..., Any], name: str) -> str:
     reach = Reach(function.__globals__)
-    reach.add_name(name)
-    return from_reach(name, reach).source or ""
+    reach.add_name(op.spec.name)
+    return from_reach(op.spec.name, reach).source or ""
 
 
 def _with_its_kernel(module: ModuleType) -> str:

@@ -140,9 +140,7 @@ class Rank:
                     placed.fill(sources[turn % len(sources)])
                 if is_spaced:
                     dist.barrier()
-                with line_by_line() if is_slowed else nullcontext(), torch.no_grad():
-                    result = self._function(placed.tensor, self._group)
-                output = self._as_output(result, placed.tensor)
+                output = self._call_once(placed.tensor, is_slowed)
                 outputs.append((output, output.clone()))
                 self._show_life()
         self._device.synchronize()
@@ -153,7 +151,13 @@ class Rank:
             raise KernelFault("reused_output", "an output changed after its call had returned")
         return _without_repeats([kept.cpu() for _, kept in outputs], len(sources))
 
-    def _as_output(self, result: Any, x: Tensor) -> Tensor:
+    def _call_once(self, x: Tensor, is_slowed: bool) -> Tensor:
+        try:
+            with torch.no_grad(), line_by_line() if is_slowed else nullcontext():
+                result = self._function(x, self._group)
+        except Exception as error:
+            self._device.refuse_if_at_fault(error)
+            raise
         if self._writes and (result is None or result is x):
             return x.clone()
         if not isinstance(result, Tensor):

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.checking.diff import ULP_EDGES, Diff
 from workbench.timing.report import BenchReport
-from workbench.views.bench_summary import labels, size_in_words
+from workbench.views.bench_summary import duration, labels, size_in_words
 
 Figure = dict[str, Any]
 # Okabe and Ito's colours, which colour-blind readers tell apart.
@@ -226,7 +226,8 @@ def roofline(report: BenchReport) -> Figure:
 def time_by_size(report: BenchReport, dtype: str | None = None) -> Figure:
     """In one dtype, the first by default. A band marks where one overtakes another."""
     dtype = dtype or report.cells[0].case.dtype
-    curves = report.curves(dtype)
+    # The candidate goes last, so that each peer has the colour that it has in `speedups`.
+    curves = dict(sorted(report.curves(dtype).items(), key=lambda c: c[0] == report.candidate))
     traces = [
         {
             "type": "scatter",
@@ -253,12 +254,13 @@ def time_by_size(report: BenchReport, dtype: str | None = None) -> Figure:
         )
     sizes = sorted({size for curve in curves.values() for size in curve})
     ticks = {"tickvals": sizes, "ticktext": list(map(size_in_words, sizes))}
+    times = [digit * 10.0**power for power in range(-7, 2) for digit in (1, 3)]
     failing = "" if report.check.passed else ", of a kernel that FAILS"
     return _figure(
         f"Time against size, in {dtype}, on {report.ran_on}{failing}",
         traces,
         _titled("each rank's input", type="log", **ticks),
-        _titled("time for a call", type="log", exponentformat="SI", ticksuffix="s", dtick=1),
+        _titled("time for a call", type="log", tickvals=times, ticktext=[*map(duration, times)]),
         shapes=bands,
         annotations=words,
         showlegend=True,

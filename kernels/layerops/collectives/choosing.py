@@ -18,6 +18,8 @@ from layerops.dispatch.op import Unsupported, call_on_copies
 from layerops.spec import FLOATS
 
 _MOST_ONE_SHOT_BYTES = 8 * 1024  # That a rank reads from all the others.
+# A rank's note holds its number of elements, then a byte for its dtype and one for its wish.
+_BY_NAME = 128
 _NAMES = tuple(IMPLEMENTATIONS)
 _DTYPES = sorted({kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}, key=str)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES, 1)}
@@ -49,20 +51,23 @@ def _preferred(x: Tensor, size: int) -> str:
     return "one_shot" if (size - 1) * x.nbytes < _MOST_ONE_SHOT_BYTES else "two_shot"
 
 
-def _agreed(x: Tensor, group: ProcessGroup) -> str:
+def _agreed(x: Tensor, group: ProcessGroup, choice: str | None) -> str:
     """One rank's tensor may be packed where another's is not."""
     if not (x.is_cpu and (shared := sharing.of_group(group))):
-        return "backend"
-    name = _preferred(x, shared.size)
-    notes = shared.exchange(x.numel() << 16 | _DTYPE_CODES[x.dtype] << 8 | _NAMES.index(name))
+        return choice or "backend"
+    name = choice or _preferred(x, shared.size)
+    wish = _NAMES.index(name) + _BY_NAME * bool(choice)
+    notes = shared.exchange(x.numel() << 16 | _DTYPE_CODES[x.dtype] << 8 | wish)
     if notes is None:
         return name
     if not all(notes):
         raise shared.give_up(sharing.OUT_OF_STEP)
-    if len({note >> 8 for note in notes}) == 1:
-        return "backend"
-    given = (f"{note >> 16:,} of {_DTYPES[(note >> 8 & 255) - 1]}" for note in notes)
-    raise ValueError(f"the ranks' tensors differ; in rank order, they have {'; '.join(given)}")
+    if len({note >> 8 for note in notes}) > 1:
+        given = (f"{note >> 16:,} of {_DTYPES[(note >> 8 & 255) - 1]}" for note in notes)
+        raise ValueError(f"the ranks' tensors differ; in rank order, they have {'; '.join(given)}")
+    if any(note & _BY_NAME for note in notes):
+        raise ValueError(f"the ranks differ in layerops.use({NAME}=...); all must choose alike")
+    return "backend"
 
 
 def run(x: Tensor, group: ProcessGroup | None) -> Tensor:
@@ -78,6 +83,6 @@ def run(x: Tensor, group: ProcessGroup | None) -> Tensor:
         choice = None
     if choice is not None and (reason := obstacle(choice, x, group)):
         raise Unsupported(f"{NAME}: {reason}")
-    agreed = _agreed(x, group)
-    scope.count(NAME, choice or agreed)
-    return implementation(choice or agreed)(x, group)
+    name = _agreed(x, group, choice)
+    scope.count(NAME, name)
+    return implementation(name)(x, group)

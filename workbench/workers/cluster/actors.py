@@ -47,11 +47,11 @@ class Actor:
     def rest(self) -> None:
         with _lock:
             self.is_busy = False
-            self.idle_timer = threading.Timer(_IDLE_SECONDS, self._dismiss_if_idle)
+            self.idle_timer = threading.Timer(_IDLE_SECONDS, self.dismiss_if_idle)
             self.idle_timer.daemon = True
             self.idle_timer.start()
 
-    def _dismiss_if_idle(self) -> None:
+    def dismiss_if_idle(self) -> None:
         with _lock:
             if not self.is_busy:
                 self.dismiss()
@@ -75,9 +75,6 @@ def _hire(seats: list[Seat]) -> Actor | None:
     with _lock:
         if not (seat := next((seat for seat in seats if seat not in _actors), None)):
             return None
-        for other in list(_actors.values()):  # One of our own must not be in its way.
-            if other.seat.node_id == seat.node_id and other.seat.needs != seat.needs:
-                other._dismiss_if_idle()
         needs = dict(seat.needs)
         options = {"num_cpus": needs.pop("CPU"), "num_gpus": needs.pop("GPU", 0)}
         here = NodeAffinitySchedulingStrategy(seat.node_id, soft=False)
@@ -86,13 +83,22 @@ def _hire(seats: list[Seat]) -> Actor | None:
         return _actors[seat]
 
 
-def _has_answered(actor: Actor) -> bool:
+def _make_way(seat: Seat) -> None:
+    """An idle actor of our own may hold what the seat needs."""
+    with _lock:
+        for other in list(_actors.values()):
+            if other.seat.node_id == seat.node_id and other.seat.needs != seat.needs:
+                other.dismiss_if_idle()
+
+
+def _has_answered(actor: Actor, avoided: set[str]) -> bool:
     if not ray.wait([actor.greeting], timeout=0)[0]:
         return False
     try:
         versions.require_same(ray.get(actor.greeting), actor.seat.label)
     except ray.exceptions.RayError as error:
         if "ModuleNotFoundError" not in str(error) and "ImportError" not in str(error):
+            avoided.add(actor.seat.node_id)
             raise
         raise UsageError(
             f"{actor.seat.label} cannot import the workbench; install kernel-workbench[ray] there "
@@ -117,16 +123,11 @@ def _find(job: Job, avoided: set[str]) -> Actor:
                 seats, asked_at = _seats(job, avoided), now
             if (is_due or not asked) and (actor := _hire(seats)):
                 asked.append(actor)
-            for actor in list(asked):
-                try:
-                    if _has_answered(actor):
-                        asked.remove(actor)
-                        return actor
-                except ray.exceptions.RayError:
+            for actor in asked:
+                _make_way(actor.seat)
+                if _has_answered(actor, avoided):
                     asked.remove(actor)
-                    actor.dismiss()
-                    avoided.add(actor.seat.node_id)
-                    raise
+                    return actor
             if not asked:  # Our own jobs have every seat, and each of those has its own limits.
                 waiting_since = now
             elif now - waiting_since > (limit := max(job.timeout, _LEAST_WAIT_SECONDS)):

@@ -31,7 +31,7 @@ class _RelayedOutput(Output):
 
 class Host:
     def greet(self) -> dict[str, str]:
-        return versions.here()
+        return versions.of_a_worker()
 
     def start(self, pickled: bytes) -> None:
         job, limit = pickle.loads(pickled)

@@ -1,7 +1,10 @@
 """What must be the same here and on a node, for a job to mean the same on both."""
 
 import hashlib
+import json
 import platform
+import subprocess
+import sys
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
@@ -41,6 +44,14 @@ def here() -> dict[str, str]:
     }
 
 
+def of_a_worker() -> dict[str, str]:
+    """Ray puts the caller's folders on an actor's path, so a worker may import other code."""
+    run = subprocess.run([sys.executable, "-P", "-m", __name__], capture_output=True, text=True)
+    if run.returncode:
+        raise ImportError(run.stderr)
+    return json.loads(run.stdout)
+
+
 def require_same(theirs: dict[str, str], node: str) -> None:
     if differences := [
         f"{name} is {ours} here and {theirs.get(name)} there"
@@ -48,3 +59,7 @@ def require_same(theirs: dict[str, str], node: str) -> None:
         if theirs.get(name) != ours
     ]:
         raise UsageError(f"{node} has other versions: {'; '.join(differences)}; install the same")
+
+
+if __name__ == "__main__":
+    print(json.dumps(here()))
