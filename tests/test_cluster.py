@@ -14,12 +14,15 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+import layerops
 import workbench
 from conftest import ROOT, SOUND, causes, corpus
+from models import tiny
 from ray_cluster import HOST, running_cluster
 from test_workers import hangs, segfaults, sound
 from workbench.candidates import cells
 from workbench.candidates.freezing import freeze
+from workbench.cli import main
 from workbench.workers import targeting
 from workbench.workers.cluster import nodes
 from workbench.workers.cluster.connecting import connect
@@ -68,6 +71,25 @@ def test_the_verdict_is_the_same_as_here(cluster, op, candidate, options, status
     assert status == "could_not_run" or node_of(there.ran_on)
 
 
+def test_a_whole_model_gets_the_same_verdict_as_here(cluster):
+    def ignores_its_weight(x, weight, eps):
+        return layerops.rms_norm(x, weight.new_ones(weight.shape), eps)
+
+    options = {"target": "cpu", "enforce_eager": True, "new_tokens": 4, "on_progress": None}
+    model, swap = tiny(), {"rms_norm@1.input_layernorm": ignores_its_weight}
+    there, here = (
+        workbench.e2e(model, swap=swap, cluster=where, **options)
+        for where in (cluster.address, None)
+    )
+    assert there.status == "failed" and there.at_fault == here.at_fault != []
+
+
+def test_the_command_line_takes_a_cluster(cluster, capsys):
+    words = f"check all_reduce --world-size 3 --case rows=2 --json --cluster {cluster.address}"
+    assert main(words.split()) == 0
+    assert re.search("3 ranks.* on node", json.loads(capsys.readouterr().out)["ran_on"])
+
+
 def test_a_cell_and_a_file_that_the_nodes_lack_get_there(cluster, tmp_path, capsys):
     (tmp_path / "mine.py").write_text(SOUND + "print('loaded there')\n")
     (tmp_path / "sibling.py").write_text("SLOPE = 1.702\n")
@@ -107,6 +129,14 @@ def test_cancel_stops_the_job_and_frees_the_node(cluster):
         workbench.check(
             "quick_gelu", hangs, on_result=lambda _: cancel.set(), cancel=cancel, **options
         )
+    assert workbench.check("quick_gelu", sound, **options).passed
+
+
+def test_leaving_ray_during_a_job_starts_no_cluster(cluster):
+    ray = connect(cluster.address)
+    options = FEW | {"cluster": cluster.address}
+    report = workbench.check("quick_gelu", hangs, on_result=lambda _: ray.shutdown(), **options)
+    assert "Ray was shut down" in report.reason and not ray.is_initialized()
     assert workbench.check("quick_gelu", sound, **options).passed
 
 

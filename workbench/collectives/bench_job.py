@@ -7,7 +7,7 @@ from workbench.candidates.freezing import PRODUCTION
 from workbench.cases.recipe import Case
 from workbench.checking.report import Started
 from workbench.collectives.problem import delays_of
-from workbench.collectives.rank import CANDIDATE, COPY, IN_PLACE
+from workbench.collectives.timed_rank import CANDIDATE, COPY, IN_PLACE
 from workbench.collectives.trial import FATAL, RankTrial, trial_of
 from workbench.devices.device import VERSIONS, Device
 from workbench.errors import KernelFault, UsageError

@@ -1,15 +1,11 @@
-"""One rank's process: joins the group, loads the candidate, and does as the worker asks."""
+"""One rank: joins the group, loads the candidate, and calls it as a case says."""
 
-import faulthandler
 import os
 import pickle
-import signal
 import sys
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -19,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import layerops
-from layerops.collectives import choosing, names
+from layerops.collectives import choosing
 from layerops.dispatch.limits import limits_of
 from layerops.dispatch.op import written_positions
 from workbench.candidates.freezing import PRODUCTION
@@ -31,13 +27,10 @@ from workbench.checking.torch_settings import OwnSettings
 from workbench.collectives.slowing import line_by_line
 from workbench.devices.opening import open_device
 from workbench.devices.targets import Target
-from workbench.errors import CouldNotRun, Declined, KernelFault, UsageError
-from workbench.timing.timers import wall_time
-from workbench.tracebacks import describe
+from workbench.errors import CouldNotRun, Declined, KernelFault
 from workbench.workers.channel import Channel
-from workbench.workers.protocol import ALIVE, DONE, RAISED
+from workbench.workers.protocol import ALIVE
 
-CANDIDATE, COPY, IN_PLACE = " candidate", " copy", "_in_place"
 _ALIVE_SECONDS = 0.1
 
 
@@ -52,11 +45,6 @@ class Setup:
     @property
     def stack_file(self) -> Path:
         return self.folder / f"stack{self.rank}"
-
-
-def _with_a_copy(x: Tensor, group: Any) -> Tensor:
-    dist.all_reduce(total := x.clone(), group=group)
-    return total
 
 
 class Rank:
@@ -172,36 +160,6 @@ class Rank:
             self._alive_at = time.monotonic()
             self.send(ALIVE)
 
-    def stage(self, source: Tensor, layout: str) -> None:
-        """Sets the input that is timed."""
-        place = self._device.place
-        is_packed = layout == "contiguous"
-        self._timed = (
-            source.to(place, copy=True) if is_packed else self._place(source, layout).tensor
-        )
-
-    def obstacle(self, peer: str) -> str | None:
-        is_ours = peer in names.IMPLEMENTATIONS
-        return choosing.obstacle(peer, self._timed, self._group) if is_ours else None
-
-    def sample(self, name: str, count: int) -> float:
-        """Seconds for one of `count` calls. An untimed one first brings the ranks into step."""
-        x, choice = self._timed, name if name in names.IMPLEMENTATIONS else None
-        call: Callable[[], object]
-        if name == CANDIDATE:
-            call = partial(self._function, x.clone() if self._writes else x, self._group)
-            choice = self._choice
-        elif name == COPY:
-            call = partial(torch.empty_like(x).copy_, x)
-        elif name.endswith(IN_PLACE):
-            call = partial(dist.all_reduce, x.new_zeros(x.shape), group=self._group)
-        else:
-            is_ours = choice or name == PRODUCTION
-            call = partial(layerops.all_reduce if is_ours else _with_a_copy, x, self._group)
-        with self._settings.applied(), self._selecting(choice), torch.no_grad():
-            call()
-            return wall_time(call, self._device, count)
-
 
 def _without_repeats(outputs: list[Tensor], period: int) -> list[Tensor]:
     """An output that equals the last for the same input becomes that object, which is sent once."""
@@ -209,20 +167,3 @@ def _without_repeats(outputs: list[Tensor], period: int) -> list[Tensor]:
         if same_bits(outputs[turn], outputs[turn - period]):
             outputs[turn] = outputs[turn - period]
     return outputs
-
-
-def serve(setup: Setup, connection: Connection) -> None:
-    stacks = setup.stack_file.open("w")
-    faulthandler.enable(stacks, all_threads=False)
-    faulthandler.register(signal.SIGUSR1, stacks, all_threads=True)
-    rank = Rank(setup, connection)
-    while True:
-        method, arguments = pickle.loads(connection.recv_bytes())
-        try:
-            rank.send(DONE, getattr(rank, method)(*arguments))
-        except KernelFault as fault:
-            rank.send(RAISED, (fault.kind, str(fault)))
-        except (Declined, CouldNotRun, UsageError) as error:
-            rank.send(RAISED, error)
-        except (Exception, SystemExit) as error:
-            rank.send(RAISED, ("raised", describe(error)))

@@ -22,8 +22,8 @@ from layerops.collectives import names
 from workbench.candidates.freezing import PRODUCTION
 from workbench.candidates.snapshot import Snapshot
 from workbench.cases.recipe import Case
-from workbench.collectives import rank as rank_process
 from workbench.collectives.rank import Setup
+from workbench.collectives.serve import serve
 from workbench.devices.device import Device
 from workbench.errors import CouldNotRun, Declined, KernelFault, UsageError
 from workbench.workers import endings, scratch
@@ -47,7 +47,7 @@ def _forkserver() -> Any:
     multiprocessing.util.get_temp_dir()  # Fixes where the server's socket goes.
     tempfile.tempdir = earlier
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([rank_process.__name__])
+    context.set_forkserver_preload([serve.__module__])
     return context
 
 
@@ -90,7 +90,7 @@ class Ranks:
             own = replace(target, name=f"{target.name}:{rank}")
             self._setups.append(Setup(rank, self.size, own, max(1, _cores() // self.size), folder))
             ours, theirs = context.Pipe()
-            process = context.Process(target=rank_process.serve, args=(self._setups[-1], theirs))
+            process = context.Process(target=serve, args=(self._setups[-1], theirs))
             process.start()
             theirs.close()
             self._processes.append(process)

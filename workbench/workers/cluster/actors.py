@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from workbench.errors import CouldNotRun, UsageError
 from workbench.workers.cluster import nodes, versions
-from workbench.workers.cluster.connecting import connection_id
+from workbench.workers.cluster.connecting import connection_id, require_connected
 from workbench.workers.cluster.host import Host
 from workbench.workers.cluster.nodes import Seat
 from workbench.workers.job import Job
@@ -39,10 +39,9 @@ class Actor:
                 del _actors[self.seat]
             if self.idle_timer:
                 self.idle_timer.cancel()
-        # Asking an unconnected Ray for anything would start a cluster.
-        if ray.is_initialized():
-            with contextlib.suppress(Exception):  # It is from an earlier connection, so is gone.
-                ray.kill(self.handle)
+        with contextlib.suppress(CouldNotRun, Exception):  # It went with an earlier connection.
+            require_connected(ray)
+            ray.kill(self.handle)
 
     def rest(self) -> None:
         with _lock:
@@ -115,6 +114,7 @@ def _find(job: Job, avoided: set[str]) -> Actor:
     try:
         while True:
             job.stop_if_cancelled()
+            require_connected(ray)
             if actor := _wake(seats):
                 return actor
             now = time.monotonic()

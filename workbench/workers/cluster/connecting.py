@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 from urllib.parse import urlsplit
 
-from workbench.errors import UsageError
+from workbench.errors import CouldNotRun, UsageError
 
 AUTO = "auto"
 _REACH_SECONDS = 3
@@ -37,6 +37,12 @@ def _require_listener(address: str) -> None:
 def connection_id(ray: Any) -> Hashable:
     context = ray.get_runtime_context()
     return context.namespace, context.get_job_id()
+
+
+def require_connected(ray: Any) -> None:
+    """Asking an unconnected Ray for anything would start a cluster."""
+    if not ray.is_initialized():
+        raise CouldNotRun("Ray was shut down while the job ran")
 
 
 def _require_same(ray: Any, address: str) -> None:

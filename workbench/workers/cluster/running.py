@@ -9,6 +9,7 @@ from workbench.errors import CouldNotRun
 from workbench.tracebacks import headline
 from workbench.workers import protocol
 from workbench.workers.cluster import actors
+from workbench.workers.cluster.connecting import require_connected
 from workbench.workers.cluster.host import PRINTED, Message
 from workbench.workers.job import Job
 
@@ -37,6 +38,7 @@ def _relay(job: Job, host: Any) -> Message:
     ray.get(host.start.remote(pickle.dumps((job.for_a_node(), job.output.limit))))
     line = None
     while True:
+        require_connected(ray)
         messages, line = pickle.loads(ray.get(host.poll.remote(job.is_cancelled, line))), None
         for tag, value in messages:
             if tag == protocol.EVENT:
