@@ -1,8 +1,10 @@
 """The product as a newcomer meets it: installed from a wheel, and run from another folder."""
 
+import contextlib
 import json
 import os
 import re
+import shlex
 import site
 import subprocess
 import sys
@@ -11,7 +13,9 @@ from pathlib import Path
 
 import pytest
 
+import workbench
 from conftest import ROOT, SOUND
+from workbench.cli import main
 from workbench.launching import copy_notebooks
 
 NOTEBOOKS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
@@ -96,3 +100,32 @@ def test_help_imports_no_torch(tmp_path):
     command = Path(sys.executable).with_name("workbench")
     imports = run(sys.executable, "-X", "importtime", command, "--help", cwd=tmp_path)
     assert "workbench.cli" in imports and not re.search(r"\| +(torch|numpy)$", imports, re.M)
+
+
+def test_the_documented_ci_job_passes_and_then_catches_a_slowdown(tmp_path):
+    def git(*words):
+        run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *words, cwd=tmp_path)
+
+    (tmp_path / "my_cpu.py").write_text(
+        "import layerops\n"
+        "def rms_norm(x, weight, eps):\n"
+        "    from settings import REPEATS\n"
+        "    return [layerops.rms_norm(x, weight, eps) for _ in range(REPEATS)][0]\n"
+    )
+    (tmp_path / "my_gpu.py").write_text("from layerops.ops.rms_norm.gpu import rms_norm\n")
+    (tmp_path / "settings.py").write_text("REPEATS = 20\n")
+    git("init")
+    git("add", ".")
+    git("commit", "-m", "First")
+    manual = (ROOT / "docs" / "install.md").read_text()
+    *checks, bench = (
+        [*shlex.split(line.replace("$BASE", "HEAD")), "--case", "rows=4"]
+        for line in re.findall("- run: workbench (.*)", manual)
+    )
+    with contextlib.chdir(tmp_path):
+        assert [main([*check, "--dtype", "bf16"]) for check in checks] == [0, 0]
+        for repeats, status in ((1, 0), (400, 1)):  # Twenty times apart: past any noise.
+            (tmp_path / "settings.py").write_text(f"REPEATS = {repeats}\n")
+            assert main(bench) == status
+        with pytest.raises(workbench.UsageError, match="git does not know"):
+            workbench.bench("rms_norm", "my_cpu.py:rms_norm", target="cpu", against="--help")

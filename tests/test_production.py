@@ -18,6 +18,7 @@ from layerops.dispatch.registry import OPS
 from workbench.cases.problem import OpProblem
 
 TUNED = [name for name, op in OPS.items() if "numba" in op.names]
+PRODUCTS = ("linear", "awq_dequantize", "awq_gemm", "attention")  # All their floats have one dtype.
 
 
 def arguments(op, **changes):
@@ -75,25 +76,29 @@ def test_it_traces_exports_and_passes_opcheck(op):
     traced = torch.compile(public, fullgraph=True, backend="aot_eager")
     with layerops.record() as calls:
         assert_close(traced(*args), public(*args))
-    assert calls == {(op, "numba" if op in TUNED else "reference"): 2}
+    assert calls == {(op, "aten" if op == "attention" else "numba"): 2}  # It has 19 queries.
     workbench.check(op, target="cpu", cases="float32 mode=exported").assert_passed()
 
 
 @pytest.mark.parametrize("op", TUNED)
 def test_threads_modes_and_an_fp32_weight(op):
     public, reference = getattr(layerops, op), OPS[op].spec.reference
-    inputs = [batch(op, size) for size in (1, 7, 300, 301)] * 8
+    few = {"queries": 2} if op == "attention" else {}
+    inputs = [batch(op, size, **few) for size in (1, 7, 16, 300, 301)] * 6
     with ThreadPoolExecutor(8) as pool:
         for args, result in zip(inputs, pool.map(lambda args: public(*args), inputs)):
             assert_close(result, reference(*args))
 
-    half, count = batch(op, 5, dtype="bfloat16"), OPS[op].spec.batched
+    half, count = batch(op, 5, dtype="bfloat16", **few), OPS[op].spec.batched
     expected = public(*half)
     for mode in (torch.inference_mode(), torch.autocast("cpu")):
         with mode:
             assert_close(public(*half), expected, rtol=0, atol=0)
-    widened = [arg.float() if torch.is_tensor(arg) else arg for arg in half[count:]]
-    assert_close(public(*half[:count], *widened), expected)
+    with torch.autocast("cpu"):
+        assert {out.dtype for out in tree_leaves(public(*batch(op, 40)))} == {torch.float32}
+    if op not in PRODUCTS:
+        widened = [arg.float() if torch.is_tensor(arg) else arg for arg in half[count:]]
+        assert_close(public(*half[:count], *widened), expected)
 
 
 @pytest.mark.parametrize("op", TUNED)
@@ -105,7 +110,8 @@ def test_gradients(op):
 
 @pytest.mark.parametrize("op", TUNED)
 def test_the_shortest_path_takes_nothing_that_is_invalid(op):
-    args, public = arguments(op), getattr(layerops, op)
+    changes = {"attention": {"queries": 2}, "linear": {"bias": True}}.get(op, {})
+    args, public = arguments(op, **changes), getattr(layerops, op)
     public(*args)
     for at, arg in enumerate(args):
         if not torch.is_tensor(arg):
@@ -129,6 +135,13 @@ def test_the_shortest_path_takes_nothing_that_is_invalid(op):
                 assert_close(
                     public(*changed), OPS[op].spec.reference(*changed), rtol=4e-3, atol=4e-3
                 )
+
+
+def test_a_bias_that_needs_a_gradient_gets_one():
+    x, weight, bias = arguments("linear", bias=True)
+    layerops.linear(x, weight, bias)
+    layerops.linear(x, weight, bias.requires_grad_()).sum().backward()
+    assert bias.grad.eq(len(x)).all()
 
 
 @pytest.mark.parametrize("position", [-1, 300])
@@ -164,7 +177,7 @@ def test_on_an_older_cpu_and_with_nowhere_to_cache(tmp_path, features):
     )
     for folder in (path.parent for path in tmp_path.rglob("*.py")):
         (folder / "__pycache__").touch()  # A file in its place stops even root from writing.
-    script = "import workbench\nfor op in ('layer_norm', 'gelu_and_mul'):\n"
+    script = "import workbench\nfor op in ('layer_norm', 'gelu_and_mul', 'linear'):\n"
     script += "    workbench.check(op, 'numba', target='cpu').assert_passed()"
     unwritable = dict.fromkeys(("HOME", "XDG_CACHE_HOME"), "/dev/null")
     cpu = (

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _DisableAutocast
 
 from layerops.dispatch import library, scope, shipped
 from layerops.dispatch.compiled import compiled
@@ -94,14 +95,15 @@ class Op:
         elif reason := self.obstacle(choice, args):
             raise Unsupported(f"{self.spec.name}: {reason}")
         scope.count(self.spec.name, choice)
-        return self._loaded[choice](
-            *args, **shipped.tuning(self.spec.name, choice).parameters(args)
-        )
+        parameters = shipped.tuning(self.spec.name, choice).parameters(args)
+        with _DisableAutocast():  # Or a result's dtype would depend on which implementation ran.
+            return self._loaded[choice](*args, **parameters)
 
     def run_reference(self, *args: Any) -> Any:
         self.spec.validate(*args)
         scope.count(self.spec.name, "reference")
-        return self.spec.reference(*args)
+        with _DisableAutocast():
+            return self.spec.reference(*args)
 
     def shortcut(self) -> Callable[..., Any] | None:
         """The CPU kernel's entry that checks its own arguments, unless another has its place."""

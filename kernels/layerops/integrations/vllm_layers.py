@@ -97,7 +97,7 @@ _CLASS_OF_OP = {layer.name: layer.__name__ for layer in _LAYERS}
 
 
 def _differ_only_in_their_angles(base: Any) -> list[type]:
-    """Llama 3's and YaRN's rotary layers, and the like. vLLM looks up each class by its own name."""
+    """Llama 3's and YaRN's rotary layers, and the like. vLLM looks each up by its own name."""
     forwards = [name for name in dir(base) if name.startswith("forward")]
     return [
         found

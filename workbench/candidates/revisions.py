@@ -1,0 +1,60 @@
+"""A candidate in a git checkout, as it was at another revision."""
+
+import contextlib
+import io
+import subprocess
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from workbench.candidates.freezing import freeze
+from workbench.candidates.local_files import imported_files
+from workbench.candidates.snapshot import Snapshot
+from workbench.errors import UsageError
+from workbench.tracebacks import is_users_file
+
+
+def _git(folder: Path, *words: str, otherwise: str) -> bytes:
+    try:
+        return subprocess.run(["git", *words], cwd=folder, capture_output=True, check=True).stdout
+    except FileNotFoundError:
+        raise UsageError("comparing with a revision needs git") from None
+    except subprocess.CalledProcessError as error:
+        raise UsageError(f"{otherwise} ({error.stderr.decode(errors='replace').strip()})") from None
+
+
+@contextlib.contextmanager
+def at_revision(snapshot: Snapshot, revision: str) -> Iterator[Snapshot]:
+    """With all that it imports from the checkout. Its files last until the block ends."""
+    if not (snapshot.path and is_users_file(snapshot.path)):
+        raise UsageError(
+            "against= takes a kernel of yours in a git checkout, as 'file.py:function'"
+        )
+    path = Path(snapshot.path).resolve()
+    top = _git(path.parent, "rev-parse", "--show-toplevel", otherwise=f"{path} is in no checkout")
+    root = Path(top.decode().rstrip("\n")).resolve()
+    unknown = f"git does not know {revision!r}; in CI, fetch the history too"
+    tree = _git(
+        root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{tree}}", otherwise=unknown
+    )
+    archive = _git(root, "archive", tree.decode().strip(), otherwise=unknown)
+    with tempfile.TemporaryDirectory() as folder:
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            tar.extractall(folder, [each for each in tar if each.isfile()], filter="data")
+
+        def then(now: str) -> str:
+            place = Path(now).resolve()
+            is_tracked = place.is_relative_to(root) and is_users_file(f"{now}/")
+            return str(Path(folder).resolve() / place.relative_to(root)) if is_tracked else now
+
+        if not Path(file := then(str(path))).exists():
+            raise UsageError(f"{path.relative_to(root)} is not in {revision}")
+        earlier, search_path = (
+            freeze(f"{file}:{snapshot.name}"),
+            tuple(map(then, snapshot.search_path)),
+        )
+        text, package = earlier.files[file], earlier.module.rpartition(".")[0]
+        files = imported_files(text, package, search_path) | {file: text}
+        yield replace(earlier, files=files, search_path=search_path)
