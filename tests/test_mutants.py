@@ -38,7 +38,7 @@ MUTATIONS = (
 )
 # These change no result by more than a rounding: the other operand is float32 already.
 HARMLESS = (
-    "y += tl.load(Bias + columns, mask=inside)",
+    "tl.store(Out + 8 * ours + column, (levels - zeros) * scales, mask=inside)",
     "x += tl.load(Residual + columns, mask=columns < width, other=0.0)",
     "y *= tl.load(X + width, mask=inside)",
     "u = tl.load(X + pair, mask=inside)",

@@ -1,6 +1,8 @@
 """Turns a target into a device, inside the worker."""
 
+import contextlib
 from importlib.util import find_spec
+from subprocess import CalledProcessError
 
 import torch
 
@@ -39,11 +41,13 @@ def _open_real(target: Target, channel: Channel) -> Device:
         raise UsageError(f"there is no {target.name}; this machine has {count} {family} devices")
     torch.accelerator.set_device_index(int(index or 0))
     place = torch.device("cuda" if family == "rocm" else family, int(index or 0))
-    if place.type != "cuda" or not find_spec("triton"):
-        return Device(target, place)
-    from workbench.devices.gpu.audit import AuditedGpu
+    if place.type == "cuda" and find_spec("triton"):
+        from workbench.devices.gpu.audit import AuditedGpu
 
-    return AuditedGpu(target, place, channel.still_working)
+        # With no C compiler Triton cannot start, but other kernels can still be checked.
+        with contextlib.suppress(RuntimeError, CalledProcessError):
+            return AuditedGpu(target, place, channel.still_working)
+    return Device(target, place)
 
 
 def open_device(target: Target, channel: Channel) -> Device:

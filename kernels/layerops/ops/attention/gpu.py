@@ -125,7 +125,7 @@ def merge_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     wait_for_the_last_kernel()
-    row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, channel = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     split = tl.arange(0, SPLITS)[:, None]
     Parts += (row * splits + split) * (size + _EXTRA)
     sums = tl.load(Parts + channel, mask=(split < splits) & (channel < size), other=0.0)

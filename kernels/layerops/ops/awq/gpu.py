@@ -73,7 +73,7 @@ def _product(
     known: tl.tensor,
     NIBBLE: tl.constexpr,
 ) -> tl.tensor:
-    scales = tl.load(Scales + 2 * NIBBLE, mask=known, other=0.0)
+    scales = tl.load(Scales + 2 * NIBBLE, mask=known)
     weight = _levels(halves, NIBBLE, x.dtype) - _levels(zeros, NIBBLE, x.dtype)[:, None]
     return tl.dot(weight, x, input_precision="ieee") * scales[:, None]
 
@@ -140,10 +140,10 @@ def sum_kernel(
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """In a fixed order, which atomics would not keep."""
+    """In a fixed order, which atomics would not keep. Only a small output is ever split."""
     wait_for_the_last_kernel()
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    split = tl.arange(0, SPLITS)[:, None].to(tl.int64)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    split = tl.arange(0, SPLITS)[:, None]
     parts = tl.load(Parts + split * size + at, mask=(split < splits) & (at < size), other=0.0)
     tl.store(Out + at, tl.sum(parts, 0), mask=at < size)
 
