@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from layerops.gpu.launching import launch
+from layerops.gpu.launching import chip, launch
 from layerops.gpu.rows import as_rows
 from layerops.gpu.sizes import blocks
 
@@ -85,9 +85,10 @@ def linear_kernel(
 
 @lru_cache(maxsize=1024)
 def _settings(rows: int, inputs: int, outputs: int, itemsize: int, device: int) -> tuple[int, ...]:
-    if rows == 1:
-        return 1, 4, 1024, 4, 1
-    return 16, 32, 256 // itemsize, 4, 3
+    """The rows, outputs and inputs of a block, then warps and stages."""
+    if rows == 1 or (itemsize == 4 and rows <= 4):
+        return 1 if rows == 1 else 4, 4 if rows == 1 else 2, 2048 // itemsize, 4, 1
+    return 16, 32, 512 // itemsize, 4, 4 if chip(device).shared_bytes > 2**17 else 2
 
 
 def prefers_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
