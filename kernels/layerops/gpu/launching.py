@@ -17,7 +17,7 @@ _remembered: dict[tuple[Any, ...], Callable[..., None]] = {}
 
 class Chip(NamedTuple):
     processors: int
-    shared_bytes: int  # The most that one program may use.
+    has_deep_pipelines: bool  # Shared memory for three or four blocks in flight.
     overlaps_launches: bool
 
 
@@ -25,7 +25,7 @@ class Chip(NamedTuple):
 def chip(device: int) -> Chip:
     found = driver.active.utils.get_device_properties(device)
     overlaps = not torch.version.hip and torch.cuda.get_device_capability(device) >= (9, 0)
-    return Chip(found["multiprocessor_count"], found["max_shared_mem"], overlaps)
+    return Chip(found["multiprocessor_count"], found["max_shared_mem"] > 2**17, overlaps)
 
 
 @triton.jit

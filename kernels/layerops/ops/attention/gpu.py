@@ -138,11 +138,13 @@ def merge_kernel(
 
 @lru_cache(maxsize=1024)
 def _settings(rows: int, size: int, itemsize: int, device: int) -> tuple[int, ...]:
+    """The rows and keys of a block, then warps, stages and waves."""
+    stages = 3 if chip(device).has_deep_pipelines else 2
     if itemsize == 4:
-        return 16, 16, 4, 1, 1
-    if rows <= 16:
-        return 16, 64 if size <= 128 else 32, 4, 2, 1
-    return 64, 64 if size <= 128 else 32, 4, 2, 1
+        return 16, 32 if size <= 64 else 16, 4, 2 if size <= 128 else 1, 2
+    if rows <= 32 or size > 128:
+        return 16, 64 if size <= 128 else 32, 4, stages, 2
+    return (64, 64, 4, stages, 1) if size <= 64 else (128, 64, 8, stages, 1)
 
 
 def _readable(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -154,7 +156,10 @@ def _readable(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 
 
 def prefers_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> bool:
-    return q.shape[3] <= _LARGEST_HEAD and (q.shape[2] == 1 or (causal and q.shape[2] < k.shape[2]))
+    """Decoding, and wherever torch would build a mask or the scores. Its own prefill is better."""
+    (_, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
+    is_unfused = (causal and queries < keys) or (q.itemsize == 4 and heads != kv_heads)
+    return size <= _LARGEST_HEAD and (queries == 1 or is_unfused)
 
 
 def attention(
@@ -168,9 +173,9 @@ def attention(
     warps: int | None = None,
     stages: int | None = None,
     waves: int | None = None,
-    least: int = 2,
+    unsplit: int = 4,
 ) -> Tensor:
-    """The keys are split until each processor has `waves` programs."""
+    """Over `unsplit` blocks of keys are split, until each processor has `waves` programs."""
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
     out = q.new_empty(q.shape)
     if out.numel() == 0 or keys == 0:
@@ -182,7 +187,7 @@ def attention(
     tile = block_rows or usual[0], block_keys or usual[1]
     programs, steps = batch * kv_heads * blocks(queries * group, tile[0]), blocks(keys, tile[1])
     wanted = (waves or usual[4]) * chip(device).processors // programs
-    span = blocks(steps, max(1, min(wanted, _MOST_SPLITS))) if steps > least else steps
+    span = blocks(steps, max(1, min(wanted, _MOST_SPLITS))) if steps > unsplit else steps
     splits, results = blocks(steps, span), batch * heads * queries
     (q, q_strides), (k, k_strides), (v, v_strides) = _readable(q), _readable(k), _readable(v)
     parts = out

@@ -174,10 +174,14 @@ def awq_dequantize(
 
 
 @lru_cache(maxsize=1024)
-def _settings(rows: int, group: int, outputs: int, itemsize: int, device: int) -> tuple[int, ...]:
+def _settings(rows: int, group: int, itemsize: int, device: int) -> tuple[int, ...]:
+    """The rows, outputs and inputs of a block, then warps, stages and waves."""
     if itemsize == 4:
         return 8, 128, 16, 4, 2, 2
-    return 8 if rows <= 8 else 16, 256, power_of_two(group, 32, 128), 4, 3, 2
+    stages = 3 if chip(device).has_deep_pipelines else 2
+    if rows > 32:  # Each block of rows unpacks the whole weight again.
+        return 64, 128, power_of_two(group, 32, 64), 4, stages, 1
+    return 8 if rows <= 8 else 16, 256, power_of_two(group, 32, 128), 4, stages, 2
 
 
 def awq_gemm(
@@ -198,7 +202,7 @@ def awq_gemm(
     if (size := out.numel()) == 0 or inputs == 0:
         return out.zero_()
     rows, group, device = size // outputs, inputs // groups, x.get_device()
-    usual = _settings(rows, group, outputs, x.itemsize, device)
+    usual = _settings(rows, group, x.itemsize, device)
     tile = block_rows or usual[0], block_outputs or usual[1], block_inputs or usual[2]
     programs, tiles = (
         blocks(rows, tile[0]) * blocks(outputs, tile[1]),

@@ -84,15 +84,16 @@ def linear_kernel(
 
 
 @lru_cache(maxsize=1024)
-def _settings(rows: int, inputs: int, outputs: int, itemsize: int, device: int) -> tuple[int, ...]:
+def _settings(rows: int, itemsize: int, device: int) -> tuple[int, ...]:
     """The rows, outputs and inputs of a block, then warps and stages."""
     if rows == 1 or (itemsize == 4 and rows <= 4):
         return 1 if rows == 1 else 4, 4 if rows == 1 else 2, 2048 // itemsize, 4, 1
-    return 16, 32, 512 // itemsize, 4, 4 if chip(device).shared_bytes > 2**17 else 2
+    return 16, 32, 512 // itemsize, 4, 4 if chip(device).has_deep_pipelines else 2
 
 
 def prefers_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    return x.numel() <= 16 * x.shape[-1] and weight.stride(1) == 1
+    """While reading the weight is all the work. Float32 has no matrix units to keep it so."""
+    return x.numel() <= (16 if x.itemsize == 2 else 4) * x.shape[-1] and weight.stride(1) == 1
 
 
 def linear(
@@ -110,7 +111,7 @@ def linear(
     if out.numel() == 0:
         return out
     rows, (x, stride), (weight, weight_stride) = out.numel() // outputs, as_rows(x), as_rows(weight)
-    usual = _settings(rows, inputs, outputs, x.itemsize, x.get_device())
+    usual = _settings(rows, x.itemsize, x.get_device())
     tile = block_rows or usual[0], block_outputs or usual[1], block_inputs or usual[2]
     launch(
         linear_kernel,
