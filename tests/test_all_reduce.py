@@ -201,5 +201,6 @@ def traced(rank):
     return [tensor[0].item() for tensor in (x.grad, *outputs)]
 
 
+@pytest.mark.slow
 def test_gradients_and_torch_compile(launch):
     assert launch(traced) == [[3, 4, 4]] * 2

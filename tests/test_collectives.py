@@ -15,14 +15,20 @@ SOURCE = inspect.getsource(cpu).splitlines(keepends=True)
 BARRIERS = [at for at, line in enumerate(SOURCE) if "shared.barrier()" in line]
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def check(name, **options):
     options = {"cases": ["rows=19", "calls=2"], "dtypes": "fp32", "target": "cpu"} | options
     return workbench.check("all_reduce", corpus("collectives", name), **options)
 
 
-@pytest.mark.parametrize("world_size", [2, 4])
-def test_all_reduce_passes(world_size):
-    report = workbench.check("all_reduce", target="cpu", world_size=world_size)
+@pytest.mark.parametrize(
+    ("world_size", "dtypes"), [(2, "fp16"), (4, "bf16"), slow(2, None), slow(4, None)]
+)
+def test_all_reduce_passes(world_size, dtypes):
+    report = workbench.check("all_reduce", target="cpu", world_size=world_size, dtypes=dtypes)
     report.assert_passed()
     assert not report.with_status("skipped") and f"{world_size} ranks" in report.ran_on
     slowed = {dict(result.case.settings).get("slowed") for result in report.results}
@@ -36,7 +42,7 @@ def test_each_implementation_passes(name, world_size):
     workbench.check("all_reduce", name, target="cpu", world_size=world_size).assert_passed()
 
 
-@pytest.mark.parametrize("world_size", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("world_size", [2, slow(4)])
 @pytest.mark.parametrize("barrier", BARRIERS)
 def test_a_copy_with_one_barrier_removed_fails(barrier, world_size, tmp_path):
     (tmp_path / "copy_of.py").write_text("".join(SOURCE[:barrier] + SOURCE[barrier + 1 :]))
@@ -65,13 +71,13 @@ def test_a_kernels_declared_limits_hold():
 @pytest.mark.parametrize(
     ("name", "kind", "words"),
     [
-        ("own_share_first", "ranks_differ", "every rank must get the same bits"),
-        ("averages", "wrong_values", "wrong scale"),
+        slow("own_share_first", "ranks_differ", "every rank must get the same bits"),
+        slow("averages", "wrong_values", "wrong scale"),
         ("undeclared_in_place", "changed_input", "overwrote its input"),
         ("keeps_its_output", "reused_output", "changed after its call"),
         ("crashes_on_one_rank", "crashed", r"rank 1 crashed with SIGSEGV .* in crashes_on"),
         ("hangs_on_one_rank", "hung", r"rank 1 hung at .*collectives\.py"),
-        ("raises_on_one_rank", "raised", "on rank 1, ValueError: no good"),
+        slow("raises_on_one_rank", "raised", "on rank 1, ValueError: no good"),
     ],
 )
 def test_a_faulty_collective_is_explained(name, kind, words):
@@ -102,7 +108,7 @@ def test_no_rank_outlives_its_job_or_listens_beyond_loopback():
         ("all_reduce", {"backward": True}, "plain calls"),
         ("all_reduce", {"cases": "slowed=2"}, "from 0 to 1"),
         ("all_reduce", {"candidate": "numba"}, "it has reference, backend"),
-        ("all_reduce", {"target": "meta"}, "ranks need the target"),
+        slow("all_reduce", {"target": "meta"}, "ranks need the target"),
     ],
 )
 def test_a_bad_request_is_named(op, options, words):
