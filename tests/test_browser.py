@@ -156,3 +156,33 @@ def test_the_whole_loop_from_a_fault_to_production(tmp_path, theme):
     assert "mine" in subprocess.check_output(
         [sys.executable, "-c", script], cwd=tmp_path, text=True
     )
+
+
+@pytest.mark.slow
+@pytest.mark.model
+def test_a_fault_in_a_model_is_shown_handed_to_a_lab_and_mended(tmp_path):
+    with opened(Path(shutil.copy(ROOT / "notebooks" / "whole_model.ipynb", tmp_path))) as notebook:
+        first, kernel, widget = notebook.code_cells[:3]
+        notebook.run(first)
+        first.screenshot(path=Path(os.environ.get("SCREENSHOTS", tmp_path), "model-report.png"))
+        for cell in (kernel, widget):
+            notebook.run(cell)
+        lab = notebook.lab()
+        lab.shows("bisecting")
+        lab.says("FAILED")
+        lab.says("model.layers.17.")
+        lab.shows("Drift of each token")
+        photograph(lab, "model")
+
+        lab.press("Open that layer in a Lab")
+        notebook.lab(1).says("FAILED")
+        notebook.lab(1).shows("Error of output")
+        photograph(notebook.lab(1), "model-layer")
+
+        source = kernel.locator(".cm-content").inner_text().replace("x.half()", "x.float()")
+        notebook.run(kernel, source)
+        expect(lab.verdict.first).to_contain_text("PASSED", timeout=PATIENCE)
+        lab.root.get_by_label("Ops").fill("none +RMSNrom")
+        expect(lab.verdict.first).to_contain_text("NO VERDICT")
+        lab.root.get_by_role("button", name="Run again").first.click()
+        lab.shows("did you mean 'RMSNorm'")

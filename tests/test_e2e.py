@@ -245,6 +245,7 @@ def test_the_widget_follows_its_controls_and_its_kernels_file(tmp_path):
     lab.close()
 
 
+@pytest.mark.slow
 @pytest.mark.model
 def test_smollm2_passes_with_all_ops_on():
     report = e2e(SMOLLM2)
@@ -256,7 +257,7 @@ def test_smollm2_passes_with_all_ops_on():
 def test_truncation_fails_on_smollm2_though_the_output_cannot_show_it():
     report = e2e(SMOLLM2, NORMS, swap={"rms_norm": TRUNCATES}, new_tokens=0)
     assert report.status == "failed" and "lean toward zero" in str(report)
-    assert "truncation" in causes(report.check())
+    assert "bias toward zero" in causes(report.check())
 
 
 @pytest.mark.slow

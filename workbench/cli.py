@@ -34,6 +34,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--keep-going": {"action": "store_true", "help": "do not stop at the first failure"},
     "--peer": {"dest": "peers", "action": "append", "help": "may repeat"},
     "--between-matmuls": {"action": "store_true", "help": "time each call after a matmul"},
+    "--against": {"metavar": "REV", "help": "fail if slower than at this git revision"},
     "--into": {"metavar": "PACKAGE", "help": "one that has a layerops.kernels entry point"},
     "--yes": {"action": "store_true", "help": "write without asking"},
     "--on": {"dest": "targets", "action": "append", "help": "a target; may repeat"},
@@ -57,7 +58,8 @@ _COMMANDS = {
     ),
     "bench": (
         "time a kernel beside its peers; the op 'all' is every op with a tuned kernel",
-        f"{_SUBJECT} --cluster --world-size --html --dtype --case --peer --between-matmuls",
+        f"{_SUBJECT} --cluster --world-size --html --dtype --case --peer --against "
+        "--between-matmuls",
     ),
     "e2e": (
         "swap a whole model's layers, and compare it with itself",

@@ -12,6 +12,7 @@ from workbench.candidates.snapshot import Snapshot
 from workbench.cases.recipe import Case
 from workbench.checking.request import Layer
 from workbench.devices.declarations import FakeDevice
+from workbench.devices.targets import Target
 from workbench.errors import CouldNotRun
 from workbench.workers import pool, targeting
 from workbench.workers.output import Output
@@ -74,7 +75,7 @@ def diff(
     against: Candidate | None = None,
     output: str | None = None,
     window: Window | None = None,
-    target: str | FakeDevice | None = None,
+    target: str | FakeDevice | Target | None = None,
     example: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,

@@ -123,6 +123,7 @@ def e2e(
             )
             job = pool.Job("workbench.models.job:run", where, request, timeout, on_event, cancel)
             report = pool.run(job)
+            report.ran_on = job.located(report.ran_on)
     except CouldNotRun as reason:
         report.reason = str(reason)
     except WorkerLost as lost:

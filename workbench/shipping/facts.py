@@ -1,6 +1,7 @@
 """What a manifest must know about a layer and a device, from the worker."""
 
 import io
+import pkgutil
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ def gather(request: CheckRequest, device: Device, channel: Channel) -> dict[str,
         facts["dtypes"].append(float_dtypes((*args, *kwargs.values())))
     if not isinstance(problem, ExampleProblem):
         return facts
-    if problem.name in (*layerops.__all__, "promoted", "dispatch", "ops", "cpu", "gpu", "spec"):
+    modules = (module.name for module in pkgutil.iter_modules(layerops.__path__))
+    if problem.name in (*layerops.__all__, *modules):
         raise UsageError(f"layerops already has a {problem.name}; rename your reference")
     if not any(isinstance(arg, torch.Tensor) for arg in (*args, *kwargs.values())):
         raise UsageError("a promoted layer takes its tensors as arguments, not inside containers")

@@ -15,6 +15,7 @@ from workbench.checking.api import check
 from workbench.checking.report import CheckReport
 from workbench.checking.request import CheckRequest, Layer
 from workbench.devices.declarations import FakeDevice
+from workbench.devices.targets import Target
 from workbench.errors import CouldNotRun, UsageError
 from workbench.reports import Report, Status
 from workbench.shipping.destination import (
@@ -129,7 +130,7 @@ def plan_promotion(
     candidate: Candidate,
     *,
     into: str | None = None,
-    target: str | FakeDevice | None = None,
+    target: str | FakeDevice | Target | None = None,
     example: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = pool.DEFAULT_TIMEOUT,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.candidates.freezing import PRODUCTION, Candidate, freeze
+from workbench.candidates.revisions import at_revision
 from workbench.cases.recipe import Cases, parse_cases, parse_dtypes, several
 from workbench.checking.api import check
 from workbench.checking.report import CheckReport, Started
@@ -35,6 +36,7 @@ def bench(
     peers: str | Iterable[str] | None = None,
     most_elements: int | None = None,
     between_matmuls: bool = False,
+    against: str | None = None,
     timeout: float = pool.DEFAULT_TIMEOUT,
     on_result: Callable[[BenchReport], None] | None = None,
     cancel: threading.Event | None = None,
@@ -45,8 +47,13 @@ def bench(
     `between_matmuls` times each call straight after a matrix product, as in a model.
     `most_elements` leaves out larger inputs. `verdict` is a check that you have already run.
     On a `cluster`, the inputs are shared among its devices. `world_size` is a collective's ranks.
+    `against`, a git revision, times the kernel beside itself as it was, and fails on a slowdown.
     """
     where, first_call = targeting.resolve(target, cluster), None
+    if against is not None and where.is_fake:
+        raise UsageError(f"{where.name} has no timings to compare; against= needs a real target")
+    if against is not None and (peers is not None or between_matmuls or op == "all_reduce"):
+        raise UsageError("against= goes with no other peer, between_matmuls or collective")
     with contextlib.suppress(CouldNotRun, WorkerLost):  # The check meets these too, and explains.
         layer, candidate = Layer.of(op, example, kwargs, world_size), freeze(candidate)
         op, chosen = layer, None if peers is None else several(peers)
@@ -74,13 +81,19 @@ def bench(
     if verdict.status == "could_not_run":
         return report
     try:
-        _measure(report, request, where, on_result, cancel)
+        with contextlib.ExitStack() as stack:
+            if against is not None:
+                earlier = stack.enter_context(at_revision(request.candidate, against))
+                request, report.against = replace(request, earlier=(against, earlier)), against
+            _measure(report, request, where, on_result, cancel)
     except CouldNotRun as reason:
         report.reason = str(reason)
     except WorkerLost as lost:
         report.reason = f"the worker {lost}, while {lost.activity.description}"
         if lost.activity.is_candidate and lost.activity.case is not None:
             report.cells.append(Cell(lost.activity.case, fault=report.reason))
+    if against is not None and report.passed and not any(cell.peers for cell in report.cells):
+        report.reason = f"its version at {against} could be timed on no input"
     if report.status == "could_not_run" and not report.reason:
         report.reason = "no case was timed"
     return report
@@ -93,9 +106,9 @@ def _measure(
     on_result: Callable[[BenchReport], None] | None,
     cancel: threading.Event | None,
 ) -> None:
-    module = (
-        "workbench.collectives.bench_job" if request.layer.world_size else "workbench.timing.job"
-    )
+    module = "workbench.timing.against_job" if request.earlier else "workbench.timing.job"
+    if request.layer.world_size:
+        module = "workbench.collectives.bench_job"
     requests, lock = shares(request, where, cancel), threading.Lock()
     by_share: list[list[Cell]] = [[] for _ in requests]
 

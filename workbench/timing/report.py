@@ -10,6 +10,7 @@ from workbench.checking.report import CheckReport
 from workbench.reports import Report, Status
 
 _LEAST_NOISE = 0.03
+_LEAST_SLOWDOWN = 1.05
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,14 @@ class Cell:
         return "faster" if self.speedup > 1 else "slower"
 
     @property
+    def is_slowdown(self) -> bool:
+        """Stricter than "slower", since it can stop a merge: so in three rounds of four."""
+        peer = self.fastest_peer
+        return bool(
+            peer and self.candidate and peer.speedup_range(self.candidate)[0] > _LEAST_SLOWDOWN
+        )
+
+    @property
     def roofline_share(self) -> float | None:
         return self.bound / self.candidate.median if self.bound and self.candidate else None
 
@@ -114,10 +123,19 @@ class BenchReport(Report):
     cells: list[Cell] = field(default_factory=list)
     first_call: float | None = None  # In its worker, with whatever that had to load or compile.
     reason: str = ""
+    against: str | None = None  # A revision, whose version of the kernel is the one peer.
+
+    @property
+    def has_slowed(self) -> bool:
+        return self.against is not None and any(cell.is_slowdown for cell in self.cells)
 
     @property
     def status(self) -> Status:
-        if self.check.status == "failed" or any(cell.fault for cell in self.cells):
+        if (
+            self.check.status == "failed"
+            or any(cell.fault for cell in self.cells)
+            or self.has_slowed
+        ):
             return "failed"
         is_measured = self.is_fake or any(cell.candidate for cell in self.cells)
         return (

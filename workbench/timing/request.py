@@ -19,6 +19,7 @@ class BenchRequest:
     most_elements: int | None = None
     between_matmuls: bool = False
     timeout: float = DEFAULT_TIMEOUT  # For a job that watches over ranks of its own.
+    earlier: tuple[str, Snapshot] | None = None  # A revision, and the candidate as it was then.
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,12 @@ def headline(report: BenchReport) -> str:
         return f"{subject}: {report.reason}"
     if not report.check.passed:
         return f"{check_summary.headline(report.check)}; a failing kernel wins nothing"
+    if report.has_slowed:
+        slowed = [1 / cell.speedup for cell in report.cells if cell.is_slowdown and cell.speedup]
+        most = f", by up to {max(slowed):.2f}x" if slowed else ""
+        return f"{subject}: slower than at {report.against} in {counted(len(slowed), 'cell')}{most}"
+    if report.passed and report.against is not None:
+        return f"{subject}: {report.speedup:.2f}x its speed at {report.against}, and no slowdown"
     if not report.passed:
         return f"{subject}: wrong on a timed input, so it wins nothing"
     if report.is_fake:
@@ -58,7 +64,8 @@ def _timed(timing: Timing | None) -> str:
 def _speedup(report: BenchReport, cell: Cell) -> str:
     if cell.fault or not report.check.passed:
         return "failing"
-    suffix = "" if cell.outcome == "faster" else f" ({cell.outcome})"
+    is_noise = report.against is not None and cell.outcome == "slower" and not cell.is_slowdown
+    suffix = "" if cell.outcome == "faster" else f" ({'tie' if is_noise else cell.outcome})"
     return f"{cell.speedup:.2f}x{suffix}" if cell.speedup else "-"
 
 

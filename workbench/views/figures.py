@@ -16,13 +16,13 @@ Figure = dict[str, Any]
 # Okabe and Ito's colours, which colour-blind readers tell apart.
 _SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x")
-_INK, _RULE = "#858585", "rgba(133,133,133,0.25)"
+INK, _RULE = "#858585", "rgba(133,133,133,0.25)"
 _DECADES_BELOW, _DECADES_ABOVE = 2, 3
 _LIMIT = _DECADES_BELOW / (_DECADES_BELOW + _DECADES_ABOVE)
 _ERROR_COLOURS = [[0, "#eef5fb"], [_LIMIT, "#6aaed6"], [_LIMIT, "#f5a623"], [1, "#8c2d04"]]
 
 
-def _figure(
+def styled(
     title: str, traces: list[Any], x: dict[str, Any], y: dict[str, Any], **more: Any
 ) -> Figure:
     axis = {"gridcolor": _RULE, "linecolor": _RULE, "zeroline": False, "automargin": True}
@@ -32,20 +32,20 @@ def _figure(
         "yaxis": axis | y,
         "height": 280,
         "margin": {"l": 50, "r": 10, "t": 36, "b": 40},
-        "font": {"color": _INK, "size": 11},
+        "font": {"color": INK, "size": 11},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
-        "modebar": {"bgcolor": "rgba(0,0,0,0)", "color": _INK},
+        "modebar": {"bgcolor": "rgba(0,0,0,0)", "color": INK},
     }
     config = {"displayModeBar": False, "doubleClick": False, "showTips": False}
     return {"data": traces, "layout": layout | more, "config": config}
 
 
-def _titled(text: str, **more: Any) -> dict[str, Any]:
+def titled(text: str, **more: Any) -> dict[str, Any]:
     return {"title": {"text": text, "standoff": 6}, **more}
 
 
-def _packed(grid: Any) -> dict[str, str]:
+def packed(grid: Any) -> dict[str, str]:
     """Plotly's binary form, which is small and can hold NaN."""
     data = base64.b64encode(np.asarray(grid, "<f4").tobytes()).decode()
     return {"dtype": "f4", "bdata": data, "shape": ", ".join(map(str, grid.shape))}
@@ -62,8 +62,8 @@ def heatmap(diff: Diff) -> Figure:
         hover += "<br>%{customdata[1]:.7g}, against %{customdata[2]:.7g}"
     decades = range(-_DECADES_BELOW, _DECADES_ABOVE + 1)
     errors = place | {
-        "z": _packed(np.log10(np.maximum(diff.errors / diff.allowed, 10.0**-_DECADES_BELOW))),
-        "customdata": _packed(np.stack(extras, -1)),
+        "z": packed(np.log10(np.maximum(diff.errors / diff.allowed, 10.0**-_DECADES_BELOW))),
+        "customdata": packed(np.stack(extras, -1)),
         "hovertemplate": f"{hover}<extra></extra>",
         "zmin": decades[0],
         "zmax": decades[-1],
@@ -95,9 +95,7 @@ def heatmap(diff: Diff) -> Figure:
                 "showscale": False,
                 "hoverinfo": "skip",
             }
-            traces.append(
-                place | solid | {"z": _packed(np.where(diff.specials == code, 1, np.nan))}
-            )
+            traces.append(place | solid | {"z": packed(np.where(diff.specials == code, 1, np.nan))})
             rows, columns = rows[:1], columns[:1]
         x, y = (place["x0"] + columns * wide).tolist(), (place["y0"] + rows * tall).tolist()  # type: ignore[operator]
         traces.append(
@@ -118,16 +116,16 @@ def heatmap(diff: Diff) -> Figure:
         )
     blocks = f"; a cell is the worst of {tall} × {wide}" if tall * wide > 1 else ""
     whole = {"showgrid": False, "tickformat": "d"}
-    return _figure(
+    return styled(
         f"Error of {diff.output}, against {diff.against}{blocks}",
         traces,
-        _titled(
+        titled(
             "column",
             range=[left - 0.5, right - 0.5],
             **whole,
             **({"dtick": 1} if right - left < 12 else {}),
         ),
-        _titled(
+        titled(
             "row",
             range=[bottom - 0.5, top - 0.5],
             **whole,
@@ -144,14 +142,14 @@ def histogram(diff: Diff) -> Figure:
         ("candidate", diff.ulps, _SERIES[1]),
         ("the reference's own", diff.reference_ulps, _SERIES[0]),
     )
-    return _figure(
+    return styled(
         "Error in ulps",
         [
             {"type": "bar", "x": bins, "y": y, "name": n, "marker": {"color": c}}
             for n, y, c in series
         ],
-        _titled("ulps", type="category"),
-        _titled("elements", type="log", dtick=1),
+        titled("ulps", type="category"),
+        titled("elements", type="log", dtick=1),
         height=230,
         legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
     )
@@ -188,12 +186,12 @@ def speedups(report: BenchReport) -> Figure:
             }
         )
     even = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
-    return _figure(
+    return styled(
         "Speed-up over each peer" + ("" if report.check.passed else ", of a kernel that FAILS"),
         traces,
         {"type": "category"},
-        _titled("times as fast", type="log", ticksuffix="×", dtick="D2", minorloglabels="complete"),
-        shapes=[even | {"line": {"color": _INK, "dash": "dash", "width": 1}}],
+        titled("times as fast", type="log", ticksuffix="×", dtick="D2", minorloglabels="complete"),
+        shapes=[even | {"line": {"color": INK, "dash": "dash", "width": 1}}],
         scattermode="group",
         showlegend=True,
     )
@@ -206,18 +204,18 @@ def roofline(report: BenchReport) -> Figure:
     common["text"] = [escape(str(cell.case)) for cell in cells]
     name = "published limit" if report.is_fake else "measured limit"
     limit = [cell.bytes / (cell.bound or math.inf) / 1e9 for cell in cells]
-    traces = [common | {"y": limit, "name": name, "mode": "lines+markers", "line": {"color": _INK}}]
+    traces = [common | {"y": limit, "name": name, "mode": "lines+markers", "line": {"color": INK}}]
     if not report.is_fake:
         achieved = [cell.candidate and cell.bytes / cell.candidate.median / 1e9 for cell in cells]
         marker = {"color": _SERIES[0], "size": 9}
         traces.append(
             common | {"y": achieved, "name": "candidate", "mode": "markers", "marker": marker}
         )
-    return _figure(
+    return styled(
         "Roofline: the lower of this device's bandwidth and compute",
         traces,
-        _titled("bytes moved by a call", type="log", exponentformat="SI", dtick=1),
-        _titled("GB/s", rangemode="tozero"),
+        titled("bytes moved by a call", type="log", exponentformat="SI", dtick=1),
+        titled("GB/s", rangemode="tozero"),
         height=230,
         showlegend=True,
     )
@@ -256,11 +254,11 @@ def time_by_size(report: BenchReport, dtype: str | None = None) -> Figure:
     ticks = {"tickvals": sizes, "ticktext": list(map(size_in_words, sizes))}
     times = [digit * 10.0**power for power in range(-7, 2) for digit in (1, 3)]
     failing = "" if report.check.passed else ", of a kernel that FAILS"
-    return _figure(
+    return styled(
         f"Time against size, in {dtype}, on {report.ran_on}{failing}",
         traces,
-        _titled("each rank's input", type="log", **ticks),
-        _titled("time for a call", type="log", tickvals=times, ticktext=[*map(duration, times)]),
+        titled("each rank's input", type="log", **ticks),
+        titled("time for a call", type="log", tickvals=times, ticktext=[*map(duration, times)]),
         shapes=bands,
         annotations=words,
         showlegend=True,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.models.report import KL_MARGIN, ModelReport
-from workbench.views.figures import _INK, Figure, _figure, _packed, _titled
+from workbench.views.figures import INK, Figure, packed, styled, titled
 from workbench.views.html import COLOURS
 
 _SOUND, _FAULTY = COLOURS["passed"], COLOURS["failed"]
@@ -29,7 +29,7 @@ def drift(report: ModelReport) -> Figure:
         return {"type": "scatter", "mode": "lines", "name": name, "line": style} | shown
 
     traces = [
-        line("rounding noise", [d.noise for d in report.drift], color=_INK, dash="dash"),
+        line("rounding noise", [d.noise for d in report.drift], color=INK, dash="dash"),
         line(
             "worst token", [max(d.tokens) for d in report.drift], color=_SOUND, width=1, dash="dot"
         ),
@@ -46,8 +46,8 @@ def drift(report: ModelReport) -> Figure:
         traces.append(
             {"type": "scatter", "mode": "markers", "name": "at fault", "marker": marker} | marks
         )
-    y = _titled("drift over the token's length", type="log", exponentformat="power", dtick=1)
-    return _figure("Drift from the unpatched model", traces, _titled("block"), y, legend=_LEGEND)
+    y = titled("drift over the token's length", type="log", exponentformat="power", dtick=1)
+    return styled("Drift from the unpatched model", traces, titled("block"), y, legend=_LEGEND)
 
 
 def drift_by_token(report: ModelReport) -> Figure:
@@ -57,8 +57,8 @@ def drift_by_token(report: ModelReport) -> Figure:
     decades = list(range(math.floor(np.nanmin(grid)), math.ceil(np.nanmax(grid)) + 1))
     trace = {
         "type": "heatmap",
-        "z": _packed(grid.T),
-        "customdata": _packed(10**grid.T),
+        "z": packed(grid.T),
+        "customdata": packed(10**grid.T),
         "hovertemplate": "block %{x}, token %{y}<br>%{customdata:.2g}<extra></extra>",
         "colorscale": "Cividis",
         "colorbar": {
@@ -67,8 +67,8 @@ def drift_by_token(report: ModelReport) -> Figure:
             "thickness": 12,
         },
     }
-    return _figure(
-        "Drift of each token", [trace], _titled("block"), _titled("token", autorange="reversed")
+    return styled(
+        "Drift of each token", [trace], titled("block"), titled("token", autorange="reversed")
     )
 
 
@@ -94,12 +94,12 @@ def bisection(report: ModelReport) -> Figure:
     rule = {
         "x": [limit, limit],
         "y": [labels[0], labels[-1]],
-        "line": {"color": _INK, "dash": "dash"},
+        "line": {"color": INK, "dash": "dash"},
     }
     traces.append({"type": "scatter", "mode": "lines", "name": "the limit"} | rule)
-    x = _titled("KL, with only these layers swapped", type="log", exponentformat="power", dtick=1)
+    x = titled("KL, with only these layers swapped", type="log", exponentformat="power", dtick=1)
     y = {"categoryorder": "array", "categoryarray": labels, "autorange": "reversed", "dtick": 1}
-    return _figure("Bisection", traces, x, y, legend=_LEGEND, height=110 + 18 * len(steps))
+    return styled("Bisection", traces, x, y, legend=_LEGEND, height=110 + 18 * len(steps))
 
 
 def of_model(report: ModelReport) -> list[Figure]:

@@ -18,6 +18,7 @@ from workbench.widgets.lifetime import until_its_cell_runs_again
 from workbench.widgets.offers import Offers
 from workbench.widgets.parts import error_html, labelled, row
 from workbench.widgets.runner import Runner, Task
+from workbench.widgets.state import AUTO
 
 
 class ModelLab(VBox):
@@ -40,7 +41,7 @@ class ModelLab(VBox):
     ) -> None:
         super().__init__()
         self.add_class("workbench-panel")
-        self._model, self._options = model, options
+        self._model, self._options, target = model, options, target or ""
         self.report: ModelReport | None = None
         self.error: Exception | None = None
         self._runner = Runner(self._show_activity, self._show_error)
@@ -49,22 +50,20 @@ class ModelLab(VBox):
         self._frozen: dict[str, Any] = {}
 
         targets = [
-            ("default", None),
+            (AUTO, ""),
             *((name, name) for name in ("cpu", "cuda", "rocm", *fake_names())),
         ]
         targets += [(getattr(target, "name", str(target)), target)] * all(
             target != t for _, t in targets
         )
-        dtypes = [("its own", None), *((name, name) for name in DTYPES)]
+        dtypes = [("its own", ""), *((name, name) for name in DTYPES)]
         swaps = " ".join(f"{text}={_label(each)}" for text, each in (swap or {}).items())
         self.ops = labelled(
             Text, "Ops", 230, value=" ".join(several(custom_ops)), placeholder="none +RMSNorm"
         )
         self.swaps = labelled(Text, "Swap", 330, value=swaps, placeholder="rms_norm@17=my_kernel")
         self.target = labelled(Dropdown, "Target", 160, options=targets, value=target)
-        self.dtype = labelled(
-            Dropdown, "Dtype", 130, options=dtypes, value=dtype and dtype_name(dtype)
-        )
+        self.dtype = labelled(Dropdown, "Dtype", 130, options=dtypes, value=dtype_name(dtype or ""))
         self.eager = labelled(Checkbox, "Eager", 70, indent=False, value=enforce_eager)
         controls = (self.ops, self.swaps, self.target, self.dtype, self.eager)
         for control in controls:
@@ -120,8 +119,8 @@ class ModelLab(VBox):
                     text: frozen or self._offers[text][text]
                     for text, frozen in self._frozen.items()
                 },
-                "target": self.target.value,
-                "dtype": self.dtype.value,
+                "target": self.target.value or None,
+                "dtype": self.dtype.value or None,
                 "enforce_eager": self.eager.value,
             }
 

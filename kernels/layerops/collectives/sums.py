@@ -6,12 +6,12 @@ from functools import cache
 import torch
 from numba import int64
 
-from layerops.cpu.compiling import _converts_float16, compile_entry, inlined
+from layerops.cpu.compiling import compile_entry, converts_float16, inlined
 from layerops.cpu.pointers import copy_bytes
 from layerops.cpu.threads import prepare_output
 from layerops.cpu.vectors import FORMATS, LANES, load, store
 
-DTYPES = {dtype for dtype in FORMATS if dtype != torch.float16 or _converts_float16()}
+DTYPES = {dtype for dtype in FORMATS if dtype != torch.float16 or converts_float16()}
 
 
 @inlined

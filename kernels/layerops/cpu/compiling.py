@@ -47,7 +47,7 @@ def has_feature(name: str) -> bool:
     return f"+{name}" in (get_host_cpu_features() if features is None else features).split(",")
 
 
-def _converts_float16() -> bool:
+def converts_float16() -> bool:
     """Without F16C, x86 code would call a helper that is not there, and abort the process."""
     return not IS_X86 or has_feature("f16c")
 
@@ -66,7 +66,7 @@ class Variants:
 
     def run(self, attempt: Callable[..., Any], first: Tensor, second: Tensor, *args: Any) -> Any:
         """`attempt(*args)` on valid arguments: compiled for these dtypes, and packed if need be."""
-        if not _converts_float16() and torch.float16 in (first.dtype, second.dtype):
+        if not converts_float16() and torch.float16 in (first.dtype, second.dtype):
             wide = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, args)
             result = self.run(attempt, first.float(), second.float(), *wide)
             return tree_map_only(Tensor, lambda tensor: tensor.to(first.dtype), result)
