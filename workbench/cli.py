@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -165,10 +166,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(json.dumps({"status": "could_not_run", "passed": False, "reason": str(error)}))
         print(f"workbench: {error}", file=sys.stderr)
         return _EXIT_STATUS["could_not_run"]
+    except BrokenPipeError:  # As under `| head`. Python would flush into it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
     if as_json:
         plain = [report.to_dict() for report in reports]
         print(json.dumps(plain if len(plain) > 1 else plain[0], indent=2))
     statuses = {_EXIT_STATUS[report.status] for report in reports}
-    return 1 if 1 in statuses else max(statuses)
+    return 1 if 1 in statuses else max(statuses, default=_EXIT_STATUS["could_not_run"])

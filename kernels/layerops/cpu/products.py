@@ -179,7 +179,7 @@ def products(X: int, sums: Any, left: Any, right: Any, length: int) -> None:
                             store(X, spare + each * VECTOR_BYTES, 0, None, rest)
                         address, stride = spare, VECTOR_BYTES
                     target = (sums[0] + row * sums[1] + 4 * _TILE_COLUMNS * tile, sums[1])
-                    how = ((stop - start - 1) // LANES + 1, ahead)
+                    how = ((stop - start - 1) // LANES + 1, ahead if row == 0 else 4 * LINE)
                     _add_tile(X, target, rows, (address, stride, columns), how)
             start = stop
     for row in range(height):

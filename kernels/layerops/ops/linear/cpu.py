@@ -22,6 +22,7 @@ _WIDEN, _MULTIPLY = range(2)
 _ARGUMENTS = types.Tuple((int64, types.UniTuple(int64, 6), types.UniTuple(int64, 5)))
 # Past these, torch's blocked kernels win. Where it has none for a dtype, it never does.
 _MOST_ROWS = {dtype: 16 if has_matrix_kernels(dtype) else ANY_ROWS for dtype in FORMATS}
+_MOST_ROWS[torch.float32] = 32
 
 
 def _define(X: int, _: int) -> Callable[[int, int, int], None]:

@@ -1,5 +1,6 @@
 """A linear layer, with `nn.Linear`'s weight layout."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,6 +16,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _rounds_before_bias(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product = (widened(x) @ widened(weight).mT).to(x.dtype)
     return product if bias is None else product + bias
+
+
+def _starts_from_bias(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As BLAS does with a transposed weight: each few terms are rounded at the bias's size."""
+    total: Tensor | int = 0 if bias is None else widened(bias)
+    for part, columns in zip(widened(x).split(8, -1), widened(weight).split(8, -1)):
+        total = total + part @ columns.mT
+    return torch.as_tensor(total).to(x.dtype)
 
 
 def _validate(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
@@ -53,6 +62,6 @@ SPECS = (
             for inputs, outputs in _LAYERS
         ),
         rowwise=1,
-        roundings=(_rounds_before_bias,),
+        roundings=(_rounds_before_bias, _starts_from_bias),
     ),
 )
