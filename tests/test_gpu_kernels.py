@@ -1,4 +1,4 @@
-"""Valid inputs that lie outside an op's usual cases, and which inputs are left to torch."""
+"""The products and attention on a fake GPU: unusual inputs, and those that are left to torch."""
 
 import pytest
 import torch
@@ -24,6 +24,21 @@ def attending(queries, keys, size=64, causal=True, scale=0.1):
 
 def quantised(inputs, groups):
     return words(inputs, 5), noise(groups, 40), words(groups, 5)
+
+
+@pytest.mark.parametrize("op", ["awq_gemm", "attention"])
+def test_the_kernels_that_split_their_sums_pass_and_repeat(op):
+    report = workbench.check(op, "triton", target="fake:cuda", dtypes="bf16")
+    report.assert_passed()
+    assert report.repeats
+    assert len({kernel.name for kernel in report.observations.kernels}) == 2
+
+
+@pytest.mark.slow
+def test_an_ops_blocks_can_be_tuned():
+    space = {"block_rows": [1, 16], "warps": 2}
+    report = workbench.tune("linear", "triton", space, target="fake:cuda", dtypes="bf16")
+    assert len(report.sound) == 2
 
 
 UNUSUAL = {
