@@ -223,6 +223,9 @@ def test_a_fused_block_notices_hooks_adapters_and_new_weights():
         handle = block.mlp.act_fn.register_forward_hook(lambda _, __, out: out + 1)
         yield
         handle.remove()
+        down = block.mlp.down_proj  # Stored transposed, which the kernel declines half way.
+        down.weight = nn.Parameter(down.weight.T.contiguous().T)
+        yield
         block.self_attn.v_proj = nn.Sequential(block.self_attn.v_proj, nn.Tanh())
         yield
 

@@ -150,10 +150,11 @@ def widen_row(X: int, target: int, source: int, length: int) -> None:
 
 
 @inlined
-def products(X: int, sums: Any, left: Any, right: Any, length: int) -> None:
+def products(X: int, sums: Any, left: Any, right: Any, length: int, is_last: bool) -> None:
     """sums[i, j] = left[i] · right[j], for widened rows `left`, and at most 32 rows `right`.
 
     Each is (address, stride), and the factors add their number of rows. All 32 sums are written.
+    Unless `is_last`, the caller goes on to the next 32 rows.
     """
     itemsize = 4 if X == FLOAT32 else 2
     x, x_stride, height = left
@@ -161,7 +162,8 @@ def products(X: int, sums: Any, left: Any, right: Any, length: int) -> None:
     whole, spare = length - length % LANES, stack_space(_SPARE_BYTES)
     for row in range(height):
         store(FLOAT32, sums[0] + row * sums[1], 0, None, splat(0))
-    ahead = LANES * w_stride if LANES * w_stride <= _FURTHEST_AHEAD else 8 * LINE
+    is_near = is_last or LANES * w_stride > _FURTHEST_AHEAD
+    ahead = 8 * LINE if is_near else LANES * w_stride
     # Few rows read each column once, from end to end. More rows reuse a block of all columns.
     span, tiles = 1 if height <= _TILE_ROWS else _SPACING, min(count, _SPACING)
     for first in range(0, tiles, span):

@@ -37,7 +37,7 @@ def is_watched(tensors: list[Tensor]) -> bool:
         _is_tracing()
         or _len_torch_dispatch_stack()
         or (is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        or any(type(tensor) not in _PLAIN for tensor in tensors)
+        or not _PLAIN.issuperset(map(type, tensors))
     )
 
 

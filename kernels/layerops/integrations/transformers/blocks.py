@@ -6,6 +6,7 @@ same kernels on the same values, so its results have the same bits, and each sit
 
 import threading
 from collections.abc import Callable, Mapping
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -34,67 +35,62 @@ _thread = threading.local()
 class _Step:
     """What all blocks share for one token: the rotary table, and room for their middle results."""
 
-    def __init__(self, x: Tensor, angles: Any, sizes: tuple[int, ...]) -> None:
-        self.angles, self.sizes = angles, sizes
-        batch, width, heads, kv_heads, size, inner = x.shape[0], x.shape[2], *sizes
-        self.shape, self.dtype = x.shape, x.dtype
-        cos, sin = angles
-        self.table = None
-        if (
-            cos.shape in ((1, 1, size), (batch, 1, size))
-            and cos.dtype == x.dtype
-            and rotary.halves_repeat(cos, sin)
-        ):
-            self.table = rotary.table(cos, sin, batch // len(cos))
-
-        def three_ways(count: int) -> list[Tensor]:
-            """As a linear layer, rotary embedding and attention see it."""
-            rows = x.new_empty(batch, count * size)
-            return [rows, rows.view(batch, count, size), rows.view(batch, count, 1, size)]
-
-        self._held = [three_ways(n) for n in (heads, kv_heads, kv_heads, heads, kv_heads, heads)]
-        self.value, self.key, self.query, self.mixed = (self._held[at][2] for at in (2, 4, 3, 5))
-        self._held.append([x.new_empty(batch, 1, n) for n in (width, width, 2 * inner, inner)])
-        self.product = self._held[-1][1]
-        self.ids = [[tensor._cdata for tensor in views] for views in self._held]
+    def __init__(self, x: Tensor, angles: Any, sizes: tuple[int, int, int, int]) -> None:
+        self.angles, self.kind = angles, (x.shape, x.dtype, sizes)
+        (batch, _, width), (heads, kv_heads, size, inner), (cos, sin) = x.shape, sizes, angles
+        fits = cos.shape in ((1, 1, size), (batch, 1, size)) and cos.dtype == x.dtype
+        self.is_usable = fits and bool(rotary.halves_repeat(cos, sin))
+        if not self.is_usable:
+            return
+        projected = x.new_empty(batch, heads + 2 * kv_heads, size)
+        q, k, v = projected.split((heads, kv_heads, kv_heads), 1)
+        turned_q, turned_k, mixed = (x.new_empty(each.shape) for each in (q, k, q))
+        self.query, self.key, self.value, self.mixed = (
+            each.unsqueeze(2) for each in (turned_q, turned_k, v, mixed)
+        )
+        normed, self.product, both, gated = (
+            x.new_empty(batch, 1, each) for each in (width, width, 2 * inner, inner)
+        )
+        # Each launch takes a tensor in its own op's shape, so some memory has two views.
+        self._held = (
+            (normed, projected.flatten(1), q, k, turned_q, turned_k),
+            rotary.table(cos, sin, batch // len(cos)),
+            (self.query, self.mixed, mixed.flatten(1), self.product, both, gated),
+        )
+        self.ids = [[tensor._cdata for tensor in group] for group in self._held]
 
 
 class _Block:
+    """`sites` are those of the two norms, rotary, attention, the activation, and the linears."""
+
     def __init__(self, block: Any, sites: list[Site]) -> None:
-        self.block, self.sites, self.is_ready = block, sites, False
-        self.attention, self.cache_name = block.self_attn, cache_name(block)
+        self.block, self.sites, self.layer = block, sites, block.self_attn
+        self.launches: list[Any] = []
+        self.cache_name = cache_name(block)
         self.options = _OPTIONS | {self.cache_name}
-        parts = [block.get_submodule(name) for name in (*_NORMS, *_LINEARS)]
-        self.parameters = [(part._parameters, "weight") for part in parts]
-        self.parameters += [(part._parameters, "bias") for part in parts[2:]]
-        self.eps = [(vars(norm), eps_name(norm)) for norm in parts[:2]]
-        size = self.attention.head_dim
-        self.sizes = (
-            len(parts[2].weight) // size,
-            len(parts[3].weight) // size,
-            size,
-            len(parts[6].weight),
-        )
+        norms, linears = ([*map(block.get_submodule, names)] for names in (_NORMS, _LINEARS))
+        self.parameters = [(norm._parameters, "weight") for norm in norms]
+        self.parameters += [(each._parameters, n) for each in linears for n in ("weight", "bias")]
+        self.eps = [(vars(norm), eps_name(norm)) for norm in norms]
+        size, (q, k, *_, up, _) = self.layer.head_dim, (len(each.weight) for each in linears)
+        self.sizes = (q // size, k // size, size, up)
         # A hook, an adapter or a wrapper that comes later must see its calls.
         inside = [module for module in block.modules() if module is not block]
-        self.state = [_global_forward_hooks, _global_forward_pre_hooks, block._modules]
-        self.state += [
-            d for m in inside for d in (m._modules, m._forward_hooks, m._forward_pre_hooks)
-        ]
+        self.hooks = [_global_forward_hooks, _global_forward_pre_hooks]
+        self.hooks += [hooks for m in inside for hooks in (m._forward_hooks, m._forward_pre_hooks)]
+        self.children = [module._modules for module in (block, block.self_attn, block.mlp)]
         self.attributes = [vars(module) for module in inside]
-        self.as_patched = [{}, {}, dict(block._modules)] + [
-            d for m in inside for d in (dict(m._modules), {}, {})
-        ]
-        self.forwards = [attributes.get("forward") for attributes in self.attributes]
+        self.as_patched = [*map(dict, self.children)], self._forwards()
+
+    def _forwards(self) -> list[Any]:
+        return [*map(dict.get, self.attributes, repeat("forward"))]
 
     def _get_ready(self) -> bool:
         """Once each site has run by itself, which loads its kernel."""
         if all(site.is_plain and site.op.shortcut() for site in self.sites):
-            self.launches: list[Any] = [
-                site.op.tuned("numba", f"into_{site.op.spec.name}") for site in self.sites[:6]
-            ]
-            self.is_ready = all(self.launches)
-        return self.is_ready
+            ops = (site.op for site in self.sites[:6])
+            self.launches = [op.tuned("numba", f"into_{op.spec.name}") for op in ops]
+        return bool(self.launches)
 
     def _takes(self, x: Tensor, options: dict[str, Any]) -> bool:
         return (
@@ -106,20 +102,17 @@ class _Block:
             and options.keys() <= self.options
             and type(options.get(self.cache_name)).__name__ == "DynamicCache"
             and not (self.block.training or torch.is_grad_enabled() or _is_any_autocast_enabled())
-            and not (is_watched([x]) or is_transformed())
+            and not (is_watched([x]) or is_transformed() or any(self.hooks))
             and scope.current.get() is scope.DEFAULT
-            and self.state == self.as_patched
-            and [attributes.get("forward") for attributes in self.attributes] == self.forwards
-            and vars(self.attention.config).get("_attn_implementation_internal") == "sdpa"
-            and (self.is_ready or self._get_ready())
+            and (self.children, self._forwards()) == self.as_patched
+            and vars(self.layer.config).get("_attn_implementation_internal") == "sdpa"
+            and (bool(self.launches) or self._get_ready())
         )
 
     def _step(self, x: Tensor, angles: Any) -> _Step:
         step: Any = getattr(_thread, "step", None)
-        is_current = step and step.angles is angles and self.attention.layer_idx
-        if not (
-            is_current and (step.shape, step.dtype, step.sizes) == (x.shape, x.dtype, self.sizes)
-        ):
+        is_current = step and step.angles is angles and self.layer.layer_idx
+        if not (is_current and step.kind == (x.shape, x.dtype, self.sizes)):
             step = _thread.step = _Step(x, angles, self.sizes)
         return step
 
@@ -129,39 +122,34 @@ class _Block:
             return None
         tensors = [parameters.get(name, False) for parameters, name in self.parameters]
         ids = [0 if t is None else t._cdata for t in tensors if t is None or type(t) is Parameter]
-        step = self._step(x, options["position_embeddings"])
-        if (
-            len(ids) != len(tensors)
-            or step.table is None
-            or not tensors[0].dtype == tensors[1].dtype == x.dtype
-        ):
+        step, layer = self._step(x, options["position_embeddings"]), self.layer
+        if len(ids) != len(tensors) or not (step.is_usable and ids[0] and ids[1]):
             return None
-        norm_1, norm_2, wq, wk, wv, wo, gate, up, down, bq, bk, bv, bo, b_gate, b_up, b_down = ids
-        q, k, v, turned_q, turned_k, mixed, (normed, product, both, gated) = step.ids
+        if not tensors[0].dtype == tensors[1].dtype == x.dtype:
+            return None
+        qkv, o, gate_and_up, down = ids[2:8], ids[8:10], ids[10:14], ids[14:]
+        (normed, projected, q, k, turned_q, turned_k), (positions, table), later = step.ids
+        query, mixed, mixed_rows, product, both, gated = later
         first_norm, second_norm, rotate, attend, activate, linear_for = self.launches
-        linear, (positions, table), layer = linear_for(x.dtype), step.table, self.attention
-        eps_1, eps_2 = [attributes[name] for attributes, name in self.eps]
+        linear, (eps_1, eps_2) = linear_for(x.dtype), [own[name] for own, name in self.eps]
         if not (
-            first_norm(normed, 0, x._cdata, 0, norm_1, eps_1)
-            and linear(0, 1, q[0], normed, wq, bq)
-            and linear(0, 1, k[0], normed, wk, bk)
-            and linear(0, 1, v[0], normed, wv, bv)
-            and rotate(turned_q[1], turned_k[1], positions._cdata, q[1], k[1], table._cdata, True)
+            first_norm(normed, 0, x._cdata, 0, ids[0], eps_1)
+            and linear(projected, normed, *qkv)
+            and rotate(turned_q, turned_k, positions, q, k, table, True)
         ):
             return None
         # A cache may keep what it is given, so it gets copies.
         cache = options[self.cache_name]
         keys, values = cache.update(step.key.clone(), step.value.clone(), layer.layer_idx)
-        if not attend(mixed[2], turned_q[2], keys._cdata, values._cdata, False, layer.scaling):
+        if not attend(mixed, query, keys._cdata, values._cdata, False, layer.scaling):
             step.mixed.copy_(self.sites[3].op.run(step.query, keys, values, False, layer.scaling))
-        if linear(0, 1, product, mixed[0], wo, bo):
+        if linear(product, mixed_rows, *o, 0, 0, 0, 0):
             hidden = x + step.product
             if (
-                second_norm(normed, 0, hidden._cdata, 0, norm_2, eps_2)
-                and linear(0, 2, both, normed, gate, b_gate)
-                and linear(1, 2, both, normed, up, b_up)
+                second_norm(normed, 0, hidden._cdata, 0, ids[1], eps_2)
+                and linear(both, normed, *gate_and_up, 0, 0)
                 and activate(gated, both)
-                and linear(0, 1, product, gated, down, b_down)
+                and linear(product, gated, *down, 0, 0, 0, 0)
             ):
                 for site in self.sites:
                     site.shortcuts += 1
@@ -171,7 +159,7 @@ class _Block:
     def _finish_by_modules(self, x: Tensor, step: _Step) -> Tensor:
         for site in (self.sites[0], *self.sites[2:4], *self.sites[5:8]):
             site.shortcuts += 1
-        hidden = x + self.attention.o_proj(step.mixed.view(len(x), 1, -1))
+        hidden = x + self.layer.o_proj(step.mixed.view(len(x), 1, -1))
         return hidden + self.block.mlp(self.block.post_attention_layernorm(hidden))
 
 

@@ -108,7 +108,14 @@ def _attend(
         values = _head(v, batch, kv_head) + start * v.stride
         for at in range(0, count, LANES):
             panel = (keys + at * k.stride, k.stride, min(LANES, count - at))
-            products(X, (scores + 4 * at, _SCORES_STRIDE), (wide, stride, height), panel, plan.size)
+            products(
+                X,
+                (scores + 4 * at, _SCORES_STRIDE),
+                (wide, stride, height),
+                panel,
+                plan.size,
+                False,
+            )
         for row in range(height):
             visible = (top + row) // plan.group + plan.offset - start
             state = states + row * stride
@@ -207,7 +214,7 @@ _launch_compiled = compile_entry(_launch, *[int64] * 6, boolean, float64)
 def _layout_and_limit(shape: torch.Size, dtype: torch.dtype) -> tuple[Layout, int]:
     """The output's layout, and the number of queries past which torch's kernel is faster."""
     is_torch_slow = not has_matrix_kernels(dtype) and all(d % LANES == 0 for d in shape[-1:])
-    return packed(*shape), ANY_ROWS if is_torch_slow else 4
+    return packed(*shape), 1024 if is_torch_slow else 4
 
 
 def prefers_attention(q: Tensor, *_: Any) -> bool:
