@@ -15,6 +15,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, Parameter
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.utils.hooks import RemovableHandle
 
 from layerops.dispatch import scope
 from layerops.dispatch.entry import is_transformed, is_watched
@@ -78,9 +79,16 @@ class _Block:
         inside = [module for module in block.modules() if module is not block]
         self.hooks = [_global_forward_hooks, _global_forward_pre_hooks]
         self.hooks += [hooks for m in inside for hooks in (m._forward_hooks, m._forward_pre_hooks)]
+        self.hookless_at = -1
         self.children = [module._modules for module in (block, block.self_attn, block.mlp)]
         self.attributes = [vars(module) for module in inside]
         self.as_patched = [*map(dict, self.children)], self._forwards()
+
+    def _has_no_hooks(self) -> bool:
+        """Each new hook takes the next id, so they need looking for only after that has changed."""
+        if not any(self.hooks):
+            self.hookless_at = RemovableHandle.next_id
+        return not any(self.hooks)
 
     def _forwards(self) -> list[Any]:
         return [*map(dict.get, self.attributes, repeat("forward"))]
@@ -102,7 +110,8 @@ class _Block:
             and options.keys() <= self.options
             and type(options.get(self.cache_name)).__name__ == "DynamicCache"
             and not (self.block.training or torch.is_grad_enabled() or _is_any_autocast_enabled())
-            and not (is_watched([x]) or is_transformed() or any(self.hooks))
+            and not (is_watched([x]) or is_transformed())
+            and (self.hookless_at == RemovableHandle.next_id or self._has_no_hooks())
             and scope.current.get() is scope.DEFAULT
             and (self.children, self._forwards()) == self.as_patched
             and vars(self.layer.config).get("_attn_implementation_internal") == "sdpa"
