@@ -33,7 +33,7 @@ CALLS = {
     "bench against": f"workbench.bench({SUBJECT}, cases='{{case}}', against='HEAD')",
     "tune": f"workbench.tune({SUBJECT}, dict(block=[1, 2]), cases='{{case}}').assert_passed()",
     "coverage": "workbench.coverage('rms_norm', only='numba', targets='cpu', cases='{case}')",
-    "export_case": f"workbench.export_case({SUBJECT}, '{{case}}', 'case.py'); os.remove('case.py')",
+    "export_case": f"workbench.export_case({SUBJECT}, '{{case}}', str(time.time_ns()) + '.py')",
     "promote": f"workbench.promote({SUBJECT}, confirm=lambda diff: False)",
     "e2e": f"workbench.e2e('{MODEL}', enforce_eager=True, prompt='{{prompt}}').assert_passed()",
     "Lab": f"lab = workbench.Lab({SUBJECT}, shape='{{case}}'); lab.wait(); lab.close()",
@@ -49,7 +49,7 @@ COMMANDS = {
     "workbench e2e": ["e2e", MODEL, "--enforce-eager", "--prompt", "{prompt}"],
 }
 TWICE = """
-import os, sys, time
+import sys, time
 for _ in range(2):
     start = time.perf_counter()
     exec("import workbench; " * ("workbench." in sys.argv[1]) + sys.argv[1])
