@@ -1,17 +1,14 @@
 """Runs a model once, and measures how far it has come from another run."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from layerops.dispatch.sites import Site
-from workbench.checking.rule import as_rows, unit_of
-from workbench.models.crossing import Crossing, dtype_of, in_dtype
+from workbench.checking.rule import as_rows
 from workbench.models.loading import Loaded
 from workbench.models.report import TOP_K, Distance
 
@@ -75,31 +72,3 @@ def distance(run: Trace, original: Trace) -> Distance:
         drift = per_token(ours.where(is_open, 0), theirs.where(is_open, 0))
         measures.append(torch.stack((kl, drift, ours.argmax(1) == theirs.argmax(1), shared), 1))
     return Distance(*torch.cat(measures).mean(0).tolist())
-
-
-class Reordering:
-    """A site's `around`, which stands for some other sound kernel.
-
-    It works in float32, and is off by up to half of the rule's unit before it rounds.
-    """
-
-    def __init__(
-        self, crossing: Crossing, on_device: Container[tuple[str, str]], seed: int
-    ) -> None:
-        self._crossing, self._on_device = crossing, on_device
-        self._random = torch.Generator().manual_seed(seed)
-
-    def __call__(self, site: Site, *given: Any) -> Any:
-        spec = site.op.spec
-        args = (
-            self._crossing.narrowed(given) if (site.layer, spec.name) in self._on_device else given
-        )
-        dtype = dtype_of(args)
-
-        def rounded(exact: Tensor) -> Tensor:
-            unit = unit_of(as_rows(exact), None, dtype).view(exact.shape)
-            moved = exact + unit * (torch.rand(exact.shape, generator=self._random) - 0.5)
-            return moved.to(dtype).to(dtype_of(given))
-
-        wide = in_dtype(args, dtype, torch.float32)
-        return tree_map_only(Tensor, rounded, (spec.aten or spec.reference)(*wide))

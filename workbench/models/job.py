@@ -4,7 +4,6 @@ import contextlib
 import gc
 import math
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,41 +11,36 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-import layerops
 from layerops.dispatch.sites import Around, Site
 from layerops.integrations.patching import Patch, Plan
-from layerops.integrations.selection import Place
 from layerops.integrations.transformers.finding import Swap
-from workbench.candidates.freezing import PRODUCTION, freeze_value
+from workbench.candidates.freezing import PRODUCTION
 from workbench.candidates.loading import forget_user_code
 from workbench.cases.recipe import dtype_name
-from workbench.checking.request import Layer
-from workbench.checking.subject import Chosen, load_candidate, op_problem, require_signature
+from workbench.checking.subject import load_candidate, op_problem, require_signature
 from workbench.devices.device import VERSIONS, Device
 from workbench.errors import CouldNotRun, KernelFault, UsageError
+from workbench.models import noise
 from workbench.models.bisecting import bisect
 from workbench.models.crossing import Crossing
-from workbench.models.drifting import Reordering, Trace, distance, per_token, trace
+from workbench.models.drifting import Trace, distance, per_token, trace
 from workbench.models.generating import Decoding, Stopwatch, generate
+from workbench.models.handover import hand_over
 from workbench.models.judging import Judge
 from workbench.models.loading import load_model
 from workbench.models.report import (
     Distance,
     Drift,
     Generation,
-    Handover,
     LayerResult,
     ModelReport,
     Progress,
 )
 from workbench.models.request import ModelRequest
+from workbench.models.tally import Tally
 from workbench.tracebacks import describe
 from workbench.workers.channel import Channel
-
-_NOISY_RUNS = 3
 
 
 def run(request: ModelRequest, device: Device, channel: Channel) -> ModelReport:
@@ -83,7 +77,7 @@ def _patiently(channel: Channel) -> Iterator[None]:
 class _Comparison:
     def __init__(self, request: ModelRequest, device: Device, channel: Channel) -> None:
         self.request, self.device, self.channel = request, device, channel
-        self.done, self.planned = 0, 3 + _NOISY_RUNS + 3 * bool(request.new_tokens)
+        self.done, self.planned = 0, 3 + noise.RUNS + 3 * bool(request.new_tokens)
         self.begin(f"loading {request.name}")
         with _patiently(channel):
             self.loaded = load_model(request)
@@ -91,8 +85,7 @@ class _Comparison:
         self.crossing = Crossing(device, channel, self.model.dtype)
         self.plan = self._plan()
         self.judge, self.is_timed = Judge(self.crossing), not device.target.is_fake
-        self.calls: Counter[tuple[str, str, str]] = Counter()
-        self.have_run: set[Place] = set()
+        self.tally = Tally()
         self.report = ModelReport(
             request.name,
             device.target.name,
@@ -145,8 +138,7 @@ class _Comparison:
             try:
                 yield
             finally:
-                self.calls += patch.calls
-                self.have_run |= set(filter(patch.has_run, patch.sites))
+                self.tally.add(patch)
 
     def forward(self, doing: str, forward: Callable[..., Any] | None = None) -> Trace:
         self.begin(doing)
@@ -162,14 +154,20 @@ class _Comparison:
         if original.logits.isnan().any():
             raise CouldNotRun(f"the unpatched model gives NaN in {report.dtype}; try another dtype")
         report.positions = len(original.logits)
-        report.noise, noise_by_block = self._noise(original)
+        report.noise, noise_by_block = noise.measure(
+            self.model,
+            self.plan,
+            self.crossing,
+            original,
+            partial(self.forward, "measuring its rounding noise"),
+        )
         self.channel.emit(report)
         try:
             self._compare(original, noise_by_block)
             if self.request.new_tokens:
                 self._generate()
         except (Exception, SystemExit, KernelFault) as error:
-            if not (self.plan.chosen or self.calls):
+            if not self.plan.chosen:
                 raise CouldNotRun(
                     f"it does not run even with no op swapped: {describe(error)}"
                 ) from None
@@ -181,26 +179,7 @@ class _Comparison:
             self._find_fault(original, report.noise)
         return report
 
-    def _noise(self, original: Trace) -> tuple[Distance, dict[str, float]]:
-        """The furthest that sound kernels in every layer take it. An overflow is not noise."""
-        on_device = {(swap.place.layer, swap.place.op) for swap in self.plan.chosen}
-        distances, medians = [Distance(0, 0, 1, 1)], dict.fromkeys(original.blocks, 0.0)
-        for seed in range(_NOISY_RUNS):
-            around = Reordering(self.crossing, on_device, seed)
-            with Patch(self.model, dict.fromkeys(self.plan.found.swaps), {}, around):
-                noisy = self.forward("measuring its rounding noise")
-            if not math.isfinite((found := distance(noisy, original)).kl):
-                on_device = set()  # The rest stay in the model's own dtype.
-            else:
-                distances.append(found)
-                for name, rows in noisy.blocks.items():
-                    medians[name] = max(
-                        medians[name], per_token(rows, original.blocks[name]).median().item()
-                    )
-        worst = max(distances, key=lambda each: each.kl)
-        return replace(worst, drift=max(each.drift for each in distances)), medians
-
-    def _compare(self, original: Trace, noise: dict[str, float]) -> None:
+    def _compare(self, original: Trace, noise_by_block: dict[str, float]) -> None:
         with self.recorded(self.judge):
             if self.request.enforce_eager:
                 patched = self.forward("judging each swapped call")
@@ -211,7 +190,7 @@ class _Comparison:
         for name, rows in patched.blocks.items():
             drift = per_token(rows, original.blocks[name])
             self.report.drift.append(
-                Drift(name, drift.tolist(), drift.median().item(), noise[name])
+                Drift(name, drift.tolist(), drift.median().item(), noise_by_block[name])
             )
 
     def _generate(self) -> None:
@@ -241,34 +220,18 @@ class _Comparison:
                 report.time_shares = stopwatch.shares
 
     def _list_layers(self) -> None:
-        report, plan = self.report, self.plan
+        report = self.report
         self.judge.finish()
-        for place in (swap.place for swap in plan.chosen):
-            key = place.layer, place.op
-            report.layers.append(result := self.judge.results.get(key) or LayerResult(*key))
-            result.calls = {
-                name: count for (*at, name), count in self.calls.items() if (*at,) == key
-            }
-            inside = (d.median for d in report.drift if f"{place.layer}.".startswith(f"{d.block}."))
-            result.drift = next(inside, None)
-        if not report.output:
-            return
-        asked_for = plan.asked_for or (
-            {"all": [s.place for s in plan.chosen]} if plan.chosen else {}
-        )
-        for text, places in asked_for.items():
-            if self.have_run.isdisjoint(places):
-                report.never_ran[text] = _why_not(
-                    [
-                        r
-                        for r in report.layers
-                        if any((p.layer, p.op) == (r.layer, r.op) for p in places)
-                    ]
-                )
+        for place in (swap.place for swap in self.plan.chosen):
+            result = self.judge.results.get(place.key) or LayerResult(*place.key)
+            result.calls = dict(self.tally.calls[place])
+            result.drift = next((d.median for d in report.drift if d.holds(place.layer)), None)
+            report.layers.append(result)
+        if report.output:
+            report.never_ran = self.tally.never_ran(self.plan)
 
-    def _find_fault(self, original: Trace, noise: Distance) -> None:
-        report, swaps = self.report, list(self.plan.chosen)
-        faulty = [(result.layer, result.op) for result in report.layers if result.fault]
+    def _find_fault(self, original: Trace, limit: Distance) -> None:
+        report, swaps = self.report, {swap.place.key: swap for swap in self.plan.chosen}
 
         def attempt(part: list[Swap], words: str) -> Distance:
             self.begin(f"bisecting: {words}")
@@ -278,43 +241,24 @@ class _Comparison:
 
         guilty: list[Swap] = []
         if report.output_passed is False:
-            guilty, report.bisection = bisect(swaps, attempt, noise)
-        report.at_fault = faulty or [(swap.place.layer, swap.place.op) for swap in guilty]
+            guilty, report.bisection = bisect([*swaps.values()], attempt, limit)
+        faulty = [(result.layer, result.op) for result in report.layers if result.fault]
+        report.at_fault = faulty or [swap.place.key for swap in guilty]
         if report.at_fault:
             self.begin("keeping the inputs of the layer at fault")
-            report.handover = self._handover(
-                next(s for s in swaps if (s.place.layer, s.place.op) == report.at_fault[0])
-            )
+            # The call that failed first, or else the first call of the first layer.
+            key, args = self.judge.first_failing or (report.at_fault[0], None)
+            if args := args or self._first_call(swaps[key]):
+                text = self.plan.swap_names.get(swaps[key].place, "")
+                report.handover = hand_over(swaps[key].place, args, self.request.swaps.get(text))
 
-    def _handover(self, swap: Swap) -> Handover | None:
-        """The call that failed, or else the layer's first."""
-        place, args = swap.place, self.judge.first_failing.get((swap.place.layer, swap.place.op))
+    def _first_call(self, swap: Swap) -> tuple[Any, ...]:
+        calls = []
 
-        def keep(site: Site, *given: Any) -> Any:
-            nonlocal args
-            args = args or self.crossing.narrowed(given)
-            return site.op.spec.reference(*given)
+        def keep(site: Site, *args: Any) -> Any:
+            calls.append(self.crossing.narrowed(args))
+            return site.op.spec.reference(*args)
 
-        if args is None:
-            with self.patched(keep, [swap]):
-                trace(self.loaded)
-        if args is None:
-            return None
-        example = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), args)
-        reference = freeze_value(op_problem(place.op).reference, place.op)
-        candidate = self.request.swaps.get(self.plan.swap_names.get(place, ""))
-        if candidate is None or candidate.implementation:
-            name = self.plan.chosen[swap]
-            function = (
-                Chosen(place.op, name) if isinstance(name, str) else getattr(layerops, place.op)
-            )
-            candidate = freeze_value(function, str(name or PRODUCTION))
-        layer = Layer(place.op, reference, freeze_value((example, {}), "the example"))
-        return Handover(place.layer, layer, candidate)
-
-
-def _why_not(results: list[LayerResult]) -> str:
-    if not results:
-        return "no selected layer of this model computes it"
-    names = dict.fromkeys(name for result in results for name in result.calls)
-    return f"every call went to {', '.join(names)}" if names else "its layers were never called"
+        with self.patched(keep, [swap]):
+            trace(self.loaded)
+        return calls[0] if calls else ()

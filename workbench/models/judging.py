@@ -64,7 +64,7 @@ class Judge:
     def __init__(self, crossing: Crossing) -> None:
         self.crossing = crossing
         self.results: dict[Key, LayerResult] = {}
-        self.first_failing: dict[Key, tuple[Any, ...]] = {}  # The arguments of one call at most.
+        self.first_failing: tuple[Key, tuple[Any, ...]] | None = None  # With its arguments.
         self._leanings: defaultdict[Key, list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
 
     def __call__(self, site: Site, *given: Any) -> Any:
@@ -85,7 +85,7 @@ class Judge:
             fault = self._fault_of_values(site, found, *_sampled(site, args, result))
         found.fault = found.fault or fault
         if fault and not self.first_failing:
-            self.first_failing[key] = args
+            self.first_failing = key, args
         return in_dtype(result, self.crossing.dtype, dtype_of(given))
 
     def _fault_of_form(self, site: Site, args: tuple[Any, ...], sent: Any, result: Any) -> str:

@@ -45,6 +45,9 @@ class Drift:
     median: float
     noise: float  # The largest median that sound code gave.
 
+    def holds(self, layer: str) -> bool:
+        return f"{layer}.".startswith(f"{self.block}.")
+
 
 @dataclass(frozen=True)
 class Distance:
@@ -80,7 +83,6 @@ class Step:
 class Handover:
     """A call at fault, as `check` and `Lab` take it."""
 
-    where: str
     layer: Layer
     candidate: Snapshot
 

@@ -38,7 +38,7 @@ def drift(report: ModelReport) -> Figure:
     blocks = {
         at: _drawn(d.median)
         for at, d in enumerate(report.drift)
-        if any(f"{layer}.".startswith(f"{d.block}.") for layer, _ in report.at_fault)
+        if any(d.holds(layer) for layer, _ in report.at_fault)
     }
     if blocks:
         marker = {"color": _FAULTY, "symbol": "x", "size": 10}

@@ -34,6 +34,10 @@ class Place:
     op: str
     kind: str  # The layer's class.
 
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.layer, self.op
+
 
 def _unknown(what: str, word: str, known: Iterable[str]) -> ValueError:
     by_lower = {name.lower(): name for name in known}

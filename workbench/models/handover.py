@@ -1,0 +1,28 @@
+"""Packs a call at fault, so that `check` and `Lab` can start from it."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+import layerops
+from layerops.dispatch.registry import OPS
+from layerops.integrations.selection import Place
+from workbench.candidates.freezing import PRODUCTION, freeze_value
+from workbench.candidates.snapshot import Snapshot
+from workbench.checking.request import Layer
+from workbench.checking.subject import Chosen
+from workbench.models.report import Handover
+
+
+def hand_over(place: Place, args: tuple[Any, ...], candidate: Snapshot | None) -> Handover:
+    """As a layer of the user's own, whose example is the real call."""
+    if candidate is None or candidate.implementation:
+        name = candidate.name if candidate else PRODUCTION
+        function = getattr(layerops, place.op) if name == PRODUCTION else Chosen(place.op, name)
+        candidate = freeze_value(function, name)
+    example = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), args)
+    reference = freeze_value(OPS[place.op].spec.reference, place.op)
+    return Handover(
+        Layer(place.op, reference, freeze_value((example, {}), "the example")), candidate
+    )

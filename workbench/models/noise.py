@@ -1,0 +1,69 @@
+"""A model's own rounding noise: how far it moves when every op is some other sound kernel."""
+
+import math
+from collections.abc import Callable, Container
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from layerops.dispatch.sites import Site
+from layerops.integrations.patching import Patch, Plan
+from workbench.checking.rule import as_rows, unit_of
+from workbench.models.crossing import Crossing, dtype_of, in_dtype
+from workbench.models.drifting import Trace, distance, per_token
+from workbench.models.report import Distance
+
+RUNS = 3
+
+
+class _Reordering:
+    """A site's `around`, which stands for some other sound kernel.
+
+    It works in float32, and is off by up to half of the rule's unit before it rounds.
+    """
+
+    def __init__(
+        self, crossing: Crossing, on_device: Container[tuple[str, str]], seed: int
+    ) -> None:
+        self._crossing, self._on_device = crossing, on_device
+        self._random = torch.Generator().manual_seed(seed)
+
+    def __call__(self, site: Site, *given: Any) -> Any:
+        spec = site.op.spec
+        args = (
+            self._crossing.narrowed(given) if (site.layer, spec.name) in self._on_device else given
+        )
+        dtype = dtype_of(args)
+
+        def rounded(exact: Tensor) -> Tensor:
+            unit = unit_of(as_rows(exact), None, dtype).view(exact.shape)
+            moved = exact + unit * (torch.rand(exact.shape, generator=self._random) - 0.5)
+            return moved.to(dtype).to(dtype_of(given))
+
+        wide = in_dtype(args, dtype, torch.float32)
+        return tree_map_only(Tensor, rounded, (spec.aten or spec.reference)(*wide))
+
+
+def measure(
+    model: Any, plan: Plan, crossing: Crossing, original: Trace, run: Callable[[], Trace]
+) -> tuple[Distance, dict[str, float]]:
+    """The worst of a few runs: at the output, and for the median token after each block."""
+    on_device = {swap.place.key for swap in plan.chosen}
+    distances, medians = [Distance(0, 0, 1, 1)], dict.fromkeys(original.blocks, 0.0)
+    for seed in range(RUNS):
+        around = _Reordering(crossing, on_device, seed)
+        with Patch(model, dict.fromkeys(plan.found.swaps), {}, around):
+            noisy = run()
+        if not math.isfinite((found := distance(noisy, original)).kl):
+            on_device = set()  # An overflow is not noise. The other runs keep the model's dtype.
+            continue
+        distances.append(found)
+        for name, rows in noisy.blocks.items():
+            medians[name] = max(
+                medians[name], per_token(rows, original.blocks[name]).median().item()
+            )
+    worst = max(distances, key=lambda each: each.kl)
+    return replace(worst, drift=max(each.drift for each in distances)), medians
