@@ -14,6 +14,7 @@ from workbench.cli import main
 SELECTIONS = {"none": set(), "none +RMSNorm": {"rms_norm"}}
 SELECTIONS["all"] = {"rms_norm", "silu_and_mul", "rotary_embedding", "attention", "linear"}
 TRUNCATES = corpus("wrong_torch", "rms_norm__truncates_bfloat16")
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 NORMS = "none +RMSNorm"
 
 
@@ -60,6 +61,13 @@ def test_each_selection_in_each_mode(ops, target, eager):
     assert ops_that_ran(report) == SELECTIONS[ops]
     assert (report.after.tokens_per_second is None) == (target != "cpu")
     assert report.device_dtype == ("bfloat16" if target == "cpu" else "float16")
+
+
+@pytest.mark.parametrize("target", ["fake:cuda", pytest.param("cuda", marks=NEEDS_GPU)])
+def test_a_model_decodes_on_the_triton_kernels(target):
+    report = e2e(tiny(num_hidden_layers=1), target=target)
+    report.assert_passed()
+    assert {r.op for r in report.layers if "triton" in r.calls} == SELECTIONS["all"]
 
 
 def test_only_the_chosen_layers_see_the_device():

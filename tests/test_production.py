@@ -19,6 +19,7 @@ from workbench.cases.problem import OpProblem
 
 TUNED = [name for name, op in OPS.items() if "numba" in op.names]
 PRODUCTS = ("linear", "awq_dequantize", "awq_gemm", "attention")  # All their floats have one dtype.
+SLOW_TO_EMULATE = ("awq_gemm", "attention")  # test_gpu_kernels.py checks them in one dtype.
 
 
 def arguments(op, **changes):
@@ -37,14 +38,26 @@ def python(script, **environment):
 
 
 def test_no_op_has_a_gap():
-    report = workbench.coverage(only=["reference", "numba", "triton"], targets=["cpu", "fake:cuda"])
-    report.assert_passed()
-    assert len(report.results) == 3 * len(OPS)
+    quick = [op for op in OPS if op not in SLOW_TO_EMULATE]
+    on_cpu = workbench.coverage(only=["reference", "numba"], targets="cpu")
+    on_gpu = workbench.coverage(quick, only="triton", targets="fake:cuda")
+    on_cpu.assert_passed()
+    on_gpu.assert_passed()
+    assert (len(on_cpu.results), len(on_gpu.results)) == (2 * len(OPS), len(quick))
+
+
+@pytest.mark.slow
+def test_the_ops_that_are_slow_to_emulate_have_no_gap():
+    workbench.coverage(SLOW_TO_EMULATE, only="triton", targets="fake:cuda").assert_passed()
 
 
 @pytest.mark.slow
 def test_no_op_has_a_gap_when_compiled_or_on_rocm():
     workbench.coverage(only=["compiled", "triton"], targets=["cpu", "fake:rocm"]).assert_passed()
+
+
+def test_coverage_of_cases_in_one_dtype_asks_for_no_other():
+    workbench.coverage("rms_norm", only="numba", targets="cpu", cases="bf16").assert_passed()
 
 
 def test_an_op_tuned_for_one_device_is_a_gap(monkeypatch):
@@ -56,7 +69,9 @@ def test_an_op_tuned_for_one_device_is_a_gap(monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["fake:cuda", "fake:rocm"])
-@pytest.mark.parametrize("op", TUNED)
+@pytest.mark.parametrize(
+    "op", [pytest.param(op, marks=[pytest.mark.slow] * (op in PRODUCTS)) for op in TUNED]
+)
 def test_nothing_spills_at_the_usual_sizes(op, target):
     sizes = [
         str(workbench.Case().changed(**each)).partition(" ")[2] for each in OPS[op].spec.timed[:4]

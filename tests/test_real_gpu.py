@@ -8,6 +8,7 @@ import layerops
 import workbench
 from conftest import corpus
 from layerops.dispatch.registry import OPS
+from models import inputs_for, tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TARGET = "rocm" if torch.version.hip else "cuda"
@@ -110,3 +111,13 @@ def test_the_quantised_product_never_builds_the_weight(rows):
     words = torch.randint(2**31, (4096 + 32, 512), device="cuda", dtype=torch.int32)
     args = noise(rows, 4096), words[:4096], noise(32, 4096), words[4096:]
     assert peak_bytes(layerops.awq_gemm, *args) < 4096 * 4096
+
+
+def test_a_patched_model_on_the_gpu_says_the_same():
+    model = tiny(dtype=torch.float32).cuda()
+    inputs = {name: tensor.cuda() for name, tensor in inputs_for().items()}
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    wanted = model.generate(**inputs, **options).logits
+    with layerops.patch(model) as patch:
+        assert_close(model.generate(**inputs, **options).logits, wanted, atol=1e-4, rtol=1e-4)
+    assert len({op for _, op, name in patch.calls if name == "triton"}) == 5

@@ -127,3 +127,9 @@ def place_inputs(
             own = "contiguous"
         parts[name] = Placed(source, own, ordinal, place)
     return PlacedInputs(inputs.replaced({n: part.tensor for n, part in parts.items()}), parts)
+
+
+def laid_out_on_meta(inputs: Inputs, layout: str) -> Inputs:
+    """With the layout's strides, and no memory."""
+    meta = inputs.replaced({name: tensor.to("meta") for name, tensor in inputs.tensors().items()})
+    return place_inputs(meta, layout, torch.device("meta")).inputs

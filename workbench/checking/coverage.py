@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.cases.recipe import DTYPES, Cases, several
+from workbench.cases.recipe import DTYPES, Cases, parse_cases, several
 from workbench.checking.api import check
 from workbench.devices import targets
 from workbench.reports import Report, Status
@@ -61,7 +61,8 @@ def _entry(op: str, name: str, target: str, has: tuple[str, ...], cases: Cases) 
         return Entry(op, name, target, dict.fromkeys(DTYPES, STANDS_IN), gap)
     report = check(op, name, target=target, cases=cases, keep_going=True, echo=False)
     dtypes = {}
-    for dtype in DTYPES:
+    named = {case.dtype for case in parse_cases(cases) or ()}
+    for dtype in (each for each in DTYPES if each in named or "" in named or not named):
         seen = {result.status for result in report.results if result.case.dtype == dtype}
         has_passed = "passed" in seen and report.finished
         dtypes[dtype] = (

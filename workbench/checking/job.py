@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.cases.layouts import place_inputs
+from workbench.cases.layouts import laid_out_on_meta
 from workbench.cases.plan import in_other_modes, plan
 from workbench.cases.recipe import GPU_MODES, TRACED_MODES, Case
 from workbench.checking.comparing import describe_tensor
@@ -121,8 +121,7 @@ class _Check:
 
     def _inputs(self, trial: Trial, case: Case) -> dict[str, str]:
         inputs = trial.expectations.of(case).inputs
-        meta = inputs.replaced({n: t.to("meta") for n, t in inputs.tensors().items()})
-        placed = place_inputs(meta, case.layout, torch.device("meta")).inputs
+        placed = laid_out_on_meta(inputs, case.layout)
         shown = {
             name: repr(value)[:80]
             for name, value in inputs.values.items()

@@ -55,14 +55,13 @@ def saved_inputs(request: CheckRequest, device: Any, channel: Any) -> tuple[Case
     import torch
     from torch.utils._pytree import tree_leaves
 
-    from workbench.cases.layouts import place_inputs
+    from workbench.cases.layouts import laid_out_on_meta
     from workbench.checking.subject import prepare
 
     problem = prepare(request.layer, request.candidate, device, channel).problem
     case = problem.complete((request.cases or [Case()])[0])
     inputs = problem.build(case)
-    meta = inputs.replaced({name: tensor.to("meta") for name, tensor in inputs.tensors().items()})
-    placed = problem.arguments(place_inputs(meta, case.layout, torch.device("meta")).inputs.values)
+    placed = problem.arguments(laid_out_on_meta(inputs, case.layout).values)
     tensors = [leaf for leaf in tree_leaves(placed) if isinstance(leaf, torch.Tensor)]
     layouts = [(list(tensor.stride()), tensor.storage_offset() % 2) for tensor in tensors]
     torch.save(

@@ -16,7 +16,7 @@ from workbench.checking.calling import Outputs, evaluate
 from workbench.checking.comparing import compare, mismatch
 from workbench.checking.expectations import Expectations, Expected, Rejected
 from workbench.checking.report import CaseResult
-from workbench.checking.rule import BIAS_ELEMENTS, BIAS_ROWS
+from workbench.checking.rule import BIAS_ELEMENTS, BIAS_ROWS, leaning
 from workbench.checking.subject import Subject
 from workbench.errors import CouldNotRun, Declined, KernelFault
 from workbench.tracebacks import describe
@@ -201,15 +201,11 @@ class Trial:
             if abs(means.mean()) <= standard.bias_limit:
                 continue
             self.expectations.seek_second_opinions(expected)
-            # One rounding of a row's scale moves the whole row, so rows are the samples.
             calls = max(-(-BIAS_ROWS // len(means)), -(-BIAS_ELEMENTS // count))
             means = torch.cat([means, *(self._row_biases(case, name, n) for n in range(1, calls))])
-            bias, doubt = means.mean().item(), 3 * means.std().item() / len(means) ** 0.5
-            if abs(bias) - doubt > standard.bias_limit:
-                detail = (
-                    f"the errors of {name} lean {'toward' if bias < 0 else 'away from'} zero: "
-                    f"by {abs(bias):.2f} units on average, where {standard.bias_limit:.2f} pass"
-                )
+            bias, wrong = leaning(means, standard.bias_limit)
+            if wrong:
+                detail = f"the errors of {name} {wrong}"
                 return CaseResult(case, "failed", "biased", detail, name, bias, standard.bias_limit)
         return None
 

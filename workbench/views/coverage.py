@@ -20,6 +20,7 @@ def coverage_text(report: CoverageReport) -> str:
     for op in dict.fromkeys(entry.op for entry in report.results):
         rows.append([op, *(_cell(entry) for entry in report.results if entry.op == op)])
     gaps = [f"{e.op}, {e.implementation} on {e.target}: {e.gap}" for e in report.results if e.gap]
-    key = f"A mark each for {', '.join(DTYPES)}; 'reference' is where the reference stands in."
+    dtypes = [name for name in DTYPES if any(name in entry.dtypes for entry in report.results)]
+    key = f"A mark each for {', '.join(dtypes)}; 'reference' is where the reference stands in."
     title = f"{STATUS_WORDS[report.status]}  {counted(len(gaps), 'gap')}"
     return "\n  ".join([title, *aligned(rows), key, *gaps])

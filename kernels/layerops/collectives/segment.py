@@ -5,13 +5,17 @@ through the first one's /proc entry, which the kernel opens to that user alone.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
 import secrets
+import sys
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
+
+_MFD_CLOEXEC = 1
 
 
 class Segment:
@@ -36,7 +40,10 @@ class Segment:
 
 
 def _create(length: int, name: str) -> Segment:
-    descriptor = os.memfd_create(name)
+    # From libc, since conda's Python is built without `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
     os.fchmod(descriptor, 0o600)
     os.ftruncate(descriptor, length)
     return Segment(descriptor, 0)
@@ -53,7 +60,7 @@ def share(group: ProcessGroup, length: int) -> Segment | None:
     """Every rank calls this, and either all get the segment or none does."""
     segment: Segment | None = None
     found: list[tuple[str, str] | None] = [None]
-    if group.rank() == 0 and hasattr(os, "memfd_create"):
+    if group.rank() == 0 and sys.platform == "linux":
         with contextlib.suppress(OSError):
             segment = _create(length, name := f"layerops-{secrets.token_hex(16)}")
             found = [(segment.path, name)]

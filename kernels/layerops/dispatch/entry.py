@@ -69,11 +69,14 @@ def {name}({parameters}):
         and not (_len_torch_dispatch_stack() or _is_tracing())
         and not _are_functorch_transforms_active()
         and not (is_grad_enabled() and ({need_gradients}))
-        and {first}.is_cpu
-        and (result := shortcut({arguments})) is not None
     ):
-        {count}
-        return result
+        if {first}.is_cpu:
+            if (result := shortcut({arguments})) is not None:
+                {count}
+                return result
+        elif {first}.is_cuda and (result := gpu_shortcut({arguments})) is not None:
+            {gpu_count}
+            return result
     return otherwise({parameters})
 """
 _IS_PLAIN = {
@@ -91,7 +94,7 @@ _NEEDS_GRADIENT = {
 def written_out(
     op: Op, traceable: Callable[..., Any], otherwise: Callable[..., Any], at_site: bool = False
 ) -> Any:
-    """For the op's own parameters, so that the usual CPU call is shortest.
+    """For the op's own parameters, so that the usual call is shortest.
 
     `at_site` puts a `Site` before them, which is told of each call that takes the shortcut.
     """
@@ -112,17 +115,19 @@ def written_out(
         need_gradients=" or ".join(tests(_NEEDS_GRADIENT)),
         first=next(each for each, p in parameters.items() if p.annotation is Tensor),
         count="site.shortcuts += 1" * at_site,
+        gpu_count="site.gpu_shortcuts += 1" * at_site,
     )
 
-    def find_shortcut(*args: Any) -> Any:
-        names["shortcut"] = op.shortcut() or (lambda *args: None)
-        return names["shortcut"](*args)
+    def find(which: str, *args: Any) -> Any:
+        names[which] = getattr(op, which)() or (lambda *args: None)
+        return names[which](*args)
 
     # A module of its own, which Dynamo imports by name to guard on these.
     home = f"{__name__}_{name}" + "_at_site" * at_site
     names = vars(sys.modules.setdefault(home, types.ModuleType(home)))
     names |= {key: value for key, value in globals().items() if not key.startswith("__")}
-    names |= {"traceable": traceable, "otherwise": otherwise, "shortcut": find_shortcut}
+    names |= {"traceable": traceable, "otherwise": otherwise}
+    names |= {which: partial(find, which) for which in ("shortcut", "gpu_shortcut")}
     names |= {"scope": current.get, "DEFAULT": DEFAULT, "is_dynamo_compiling": is_dynamo_compiling}
     exec(compile(source, f"<string> layerops.{name}", "exec"), names)
     names[name].__defaults__ = op.spec.reference.__defaults__

@@ -105,12 +105,31 @@ class Op:
         with _DisableAutocast():
             return self.spec.reference(*args)
 
+    def _is_promoted(self, device: str) -> bool:
+        kernels = shipped.promoted().get(self.spec.name, ())
+        return any(kernel.manifest["device"] == device for kernel in kernels)
+
     def shortcut(self) -> Callable[..., Any] | None:
         """The CPU kernel's entry that checks its own arguments, unless another has its place."""
-        kernels = shipped.promoted().get(self.spec.name, ())
-        if any(kernel.manifest["device"] == "cpu" for kernel in kernels):
+        return None if self._is_promoted("cpu") else self.tuned("numba", f"try_{self.spec.name}")
+
+    def gpu_shortcut(self) -> Callable[..., Any] | None:
+        """The same for the GPU: what `run` comes to for plain arguments, and else None."""
+        name, validate = self.spec.name, self.spec.validate
+        if self._is_promoted("cuda") or not (kernel := self.implementation("triton")):
             return None
-        return self.tuned("numba", f"try_{self.spec.name}")
+        prefers, tuning = self.tuned("triton", f"prefers_{name}"), shipped.tuning(name, "triton")
+
+        def attempt(*args: Any) -> Any:
+            validate(*args)
+            for arg in args:
+                if isinstance(arg, Tensor) and (arg.dtype is torch.float64 or arg.is_neg()):
+                    return None
+            if prefers and not prefers(*args):
+                return None
+            return kernel(*args, **tuning.parameters(args))
+
+        return attempt
 
     def _run_callable(
         self, function: Callable[..., Any], args: tuple[Any, ...], parameters: dict[str, Any]

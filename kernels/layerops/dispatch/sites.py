@@ -31,7 +31,7 @@ class Site:
     ) -> None:
         self.layer, self.op, self.choice, self.around = layer, op, choice, around
         self.is_plain = False  # Until the first call has been logged.
-        self.shortcuts = 0
+        self.shortcuts = self.gpu_shortcuts = 0
         self._logged, self._record = logged, scope.Calls()
         keys = (f"{layer} {op.spec.name} {count}" for count in itertools.count())
         self.key = next(key for key in keys if SITES.setdefault(key, self) is self)
@@ -45,7 +45,7 @@ class Site:
         recorded = Counter(
             {name: count for (op, name), count in self._record.items() if op == self.op.spec.name}
         )
-        return recorded + Counter(numba=self.shortcuts)
+        return recorded + Counter(numba=self.shortcuts, triton=self.gpu_shortcuts)
 
     def _call_around(self, *args: Any) -> Any:
         if is_dynamo_compiling():
