@@ -120,7 +120,8 @@ class FakeAccelerator(Device):
                 "CompositeExplicitAutograd",
             ):
                 kernel = placed(kernel)
-                if key in ours:
+                # Not torch's own or a model library's, which have a CPU kernel too.
+                if key in ours and self._is_running:
                     dispatch_key, options = "CPU", options | {"allow_override": True}
             return register(library, name, kernel, dispatch_key, **options)
 

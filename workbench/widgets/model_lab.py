@@ -133,7 +133,7 @@ class ModelLab(VBox):
                     cancel=stop,
                 )
 
-            self._runner.submit(Task(0, "starting", work, self._show))
+            self._runner.submit(Task(0, "comparing", work, self._show))
 
     def cancel(self) -> None:
         with self._runner.lock:
@@ -142,12 +142,7 @@ class ModelLab(VBox):
 
     def wait(self, timeout: float | None = None) -> ModelReport | None:
         """Raises what went wrong in the background."""
-        try:
-            if not self._runner.wait(timeout):
-                raise TimeoutError(f"still running after {timeout} s")
-        except KeyboardInterrupt:
-            self.cancel()
-            raise
+        self._runner.wait(timeout, self.cancel)
         if self.error:
             raise self.error
         return self.report

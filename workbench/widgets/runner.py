@@ -44,9 +44,15 @@ class Runner:
             if self._running:
                 self._running.stop.set()
 
-    def wait(self, timeout: float | None = None) -> bool:
-        with self.lock:
-            return self.lock.wait_for(lambda: not self._is_active, timeout)
+    def wait(self, timeout: float | None, on_interrupt: Callable[[], None]) -> None:
+        try:
+            with self.lock:
+                if not self.lock.wait_for(lambda: not self._is_active, timeout):
+                    doing = self._running.label if self._running else "working"
+                    raise TimeoutError(f"still {doing} after {timeout} s")
+        except KeyboardInterrupt:
+            on_interrupt()
+            raise
 
     def _serve(self) -> None:
         while task := self._next():

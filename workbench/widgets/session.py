@@ -98,12 +98,7 @@ class Session(State):
 
     def wait(self, timeout: float | None = None) -> CheckReport | None:
         """The verdict, once all work is done. Raises what went wrong in the background."""
-        try:
-            if not self.runner.wait(timeout):
-                raise TimeoutError(f"still {self.activity} after {timeout} s")
-        except KeyboardInterrupt:
-            self.cancel()
-            raise
+        self.runner.wait(timeout, self.cancel)
         if self.error:
             raise self.error
         return self.report

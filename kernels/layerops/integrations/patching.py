@@ -38,14 +38,18 @@ class Patch:
             sites[swap.module].append(site)
             parts[swap.module][swap.match.replaces] = swap.match.build(site)
         self._forwards: dict[Module, Any] = {}
-        for module, own in parts.items():
-            self._replace(module, own.get("forward") or with_globals(type(module).forward, own))
         self.fused: list[str] = []  # The blocks that decode with no call of their modules.
-        with undisturbed():
-            for name, module in model.named_modules():
-                if forward := fused_forward(module, sites):
-                    self._replace(module, forward)
-                    self.fused.append(name)
+        try:
+            for module, own in parts.items():
+                self._replace(module, own.get("forward") or with_globals(type(module).forward, own))
+            with undisturbed():
+                for name, module in model.named_modules():
+                    if forward := fused_forward(module, sites):
+                        self._replace(module, forward)
+                        self.fused.append(name)
+        except BaseException:  # Nobody would hold the undo.
+            self.undo()
+            raise
 
     def _replace(self, module: Module, forward: Any) -> None:
         forward.is_layerops = True
