@@ -121,7 +121,12 @@ def test_a_custom_op_for_the_gpu_is_found():
 
 
 @pytest.mark.parametrize(
-    "call", [lambda: torch.cuda.Event().record(), lambda: torch.autocast("cuda").__enter__()]
+    "call",
+    [
+        lambda: torch.cuda.Event().record(),
+        lambda: torch.cuda.Stream(),
+        lambda: torch.autocast("cuda").__enter__(),
+    ],
 )
 def test_what_a_fake_device_lacks_is_no_fault(call):
     assert on("fake:cuda", lambda x: call()).status == "could_not_run"

@@ -19,6 +19,8 @@ NEEDS_GPU = re.compile(
     "0 active drivers|not compiled with CUDA|no NVIDIA driver|No (CUDA|HIP) GPUs"
     "|accessed from Triton|not linked with support|without ATen_cuda"
     "|dummy base class|torch.cuda.\\w+ requires CUDA"
+    # From a build of torch for a GPU.
+    "|driver version is insufficient|no (CUDA|ROCm)-capable device|expected stream to be a torch"
 )
 
 

@@ -1,6 +1,8 @@
 """What every fake accelerator shares. Its patches are made in the worker, and nowhere else."""
 
 import contextlib
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from functools import wraps
@@ -48,6 +50,13 @@ DEVICE_CALLS = {
     "manual_seed_all": None,
     "_is_in_bad_fork": False,
 }
+
+
+def _is_torchs_own() -> bool:
+    """Whether this is part of importing one of torch's modules, which a candidate may set off."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    importing = (f.f_globals.get("__name__", "") for f in frames if f.f_code.co_name == "<module>")
+    return next(importing, "").startswith("torch.")
 
 
 class FakeAccelerator(Device):
@@ -121,7 +130,7 @@ class FakeAccelerator(Device):
             ):
                 kernel = placed(kernel)
                 # Not torch's own or a model library's, which have a CPU kernel too.
-                if key in ours and self._is_running:
+                if key in ours and self._is_running and not _is_torchs_own():
                     dispatch_key, options = "CPU", options | {"allow_override": True}
             return register(library, name, kernel, dispatch_key, **options)
 
