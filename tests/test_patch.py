@@ -137,7 +137,7 @@ def test_families_that_differ_from_llama_in_small_ways_still_say_the_same(family
         ("none +rms_norm -rms_norm@0", {"1 rms_norm", "rms_norm"}),
         ("none +layers.1 -linear@1 -@self_attn", {"1 rms_norm", "1 silu_and_mul"}),
         ("-0-1 -lm_head.", None),
-        ("-0-1 -Linear", {"rms_norm"}),
+        ("-0-1 -lm_head", {"rms_norm"}),
     ],
 )
 def test_a_selection(selection, wanted):
@@ -168,6 +168,12 @@ def test_a_wrong_selection_is_refused_and_changes_nothing(selection, swap, messa
     with pytest.raises(ValueError, match=message):
         layerops.patch(model, selection, swap=swap)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_kernel_for_the_exact_gelu_is_not_given_the_tanh_one():
+    assert layerops.patch(tiny("gemma"), "none +gelu_and_mul").sites
+    with pytest.raises(ValueError, match="would never run"):
+        layerops.patch(tiny("gemma"), swap={"gelu_and_mul": layerops.gelu_and_mul})
 
 
 def test_the_record_and_the_log_say_what_ran(caplog):

@@ -112,7 +112,7 @@ class Plan:
         self.chosen: dict[Swap, scope.Choice] = {}
         self.swap_names: dict[Place, str] = {}
         for each in (each for each in self.found.swaps if selected.is_on(each.place)):
-            texts = [text for text, pattern in swaps.items() if pattern.matches(each.place)]
+            texts = [text for text, pattern in swaps.items() if pattern.takes_a_kernel(each.place)]
             self.chosen[each] = None
             if swap and texts:
                 text = self.swap_names[each.place] = max(

@@ -52,7 +52,7 @@ def _few(names: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Pattern:
-    """`name`, `name@where` or `@where`. A word with a dot or of digits alone is a `where`."""
+    """`name`, `name@where` or `@where`. A word alone may be a `where` too."""
 
     name: str
     where: str
@@ -60,11 +60,12 @@ class Pattern:
     @classmethod
     def parse(cls, text: str, places: list[Place]) -> "Pattern":
         name, at, where = text.partition("@")
-        if not at and ("." in name or name[:1].isdigit()):
+        known = [*_OPS_BY_NAME, *(place.kind for place in places)]
+        is_layer = name not in known and any(name in place.layer.split(".") for place in places)
+        if not at and (is_layer or "." in name or name[:1].isdigit()):
             name, where = "", name
         if not (where if at else name or where):
             raise ValueError(f"{text!r} lacks a name: write as in rms_norm, or rms_norm@layers.3")
-        known = [*_OPS_BY_NAME, *(place.kind for place in places)]
         if name and name not in known:
             raise _unknown("op", name, known)
         if where and not any(cls("", where).matches(place) for place in places):
@@ -72,9 +73,18 @@ class Pattern:
         return cls(name, where)
 
     @property
+    def subject(self) -> tuple[str, ...]:
+        """Equal for an op's name and its class's."""
+        return _OPS_BY_NAME.get(self.name, (self.name,))
+
+    @property
     def rank(self) -> int:
         """The narrower of two patterns wins."""
         return 2 * bool(self.where) + bool(self.name)
+
+    def takes_a_kernel(self, place: Place) -> bool:
+        """A switch may cover two ops, but a kernel for one is wrong for the other."""
+        return self.matches(place) and (self.name not in OPS or self.name == place.op)
 
     def matches(self, place: Place) -> bool:
         ops = _OPS_BY_NAME.get(self.name)
@@ -100,10 +110,10 @@ class Selection:
                 raise ValueError(f"{word!r} is not 'all' or 'none'; write +{word} or -{word}")
             pattern, is_on = Pattern.parse(word[1:], places), word[0] == "+"
             for other, sign in self._signs.items():
-                same_ops = _OPS_BY_NAME.get(other.name, other.name) == _OPS_BY_NAME.get(
-                    pattern.name, pattern.name
-                )
-                if same_ops and other.where == pattern.where and sign != is_on:
+                if (other.subject, other.where) == (
+                    pattern.subject,
+                    pattern.where,
+                ) and sign != is_on:
                     raise ValueError(f"{word[1:]} is turned both on and off")
             self._signs[pattern] = is_on
             if is_on:
