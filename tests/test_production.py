@@ -260,7 +260,7 @@ def test_each_module_runs_its_op():
         query, key = nn.RotaryEmbedding(8, 4)(
             torch.arange(3).expand(2, 3), x, x.unflatten(2, (2, 8))
         )
-    assert calls == dict.fromkeys(((op, "numba") for op in TUNED), 1)
+    assert calls == dict.fromkeys(((op, "numba") for op in TUNED if op not in PRODUCTS), 1)
     assert torch.equal(query, key.flatten(2)) and torch.equal(query[:, 0], x[:, 0])
     assert_close(
         query[0, 1, 0], x[0, 1, 0] * torch.tensor(1.0).cos() - x[0, 1, 2] * torch.tensor(1.0).sin()

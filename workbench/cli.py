@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import os
 import sys
@@ -140,6 +141,8 @@ def _reports(command: str, options: dict[str, Any]) -> Iterator[Any]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Reports have "µs", which an ASCII locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     words = _with_minus_ops_kept(sys.argv[1:] if argv is None else argv)
     known, others = parser.parse_known_args([*words])
