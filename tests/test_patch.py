@@ -282,4 +282,5 @@ def test_gradients_and_autocast_are_the_models_own():
     wanted = gradient(model), under_autocast(model)
     layerops.patch(model)
     assert_close(gradient(model), wanted[0])
+    assert_close(gradient(torch.compile(model, backend="aot_eager")), wanted[0])
     torch.testing.assert_close(under_autocast(model), wanted[1], atol=0.1, rtol=0.1)

@@ -6,9 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from layerops.spec import Spec
+
+_library = torch.library.Library("layerops", "FRAGMENT")
+
+
+def without_gradients(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A call of a `custom_op` passes through layers of Python that cost more than most kernels."""
+    _library.define(name + schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"layerops::{name}", fake, lib=_library)
+    return getattr(torch.ops.layerops, name).default
+
+
+def _contiguous(result: Tensor | tuple[Tensor, ...]) -> Any:
+    return (*map(Tensor.contiguous, result),) if type(result) is tuple else result.contiguous()  # type: ignore[union-attr]
 
 
 def register(spec: Spec, run: Callable[..., Any], at_site: bool = False) -> Callable[..., Any]:
@@ -26,7 +42,7 @@ def register(spec: Spec, run: Callable[..., Any], at_site: bool = False) -> Call
 
     def packed(function: Callable[..., Any]) -> Callable[..., Any]:
         # A compiler relies on the fake's strides, whichever implementation runs later.
-        return lambda *args: tree_map(Tensor.contiguous, function(*args, *defaults[len(args) :]))
+        return lambda *args: _contiguous(function(*args, *defaults[len(args) :]))
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in inputs))
@@ -55,4 +71,7 @@ def register(spec: Spec, run: Callable[..., Any], at_site: bool = False) -> Call
     op = torch.library.custom_op(f"layerops::{name}", packed(run), mutates_args=(), schema=schema)
     op.register_fake(packed(fake))
     op.register_autograd(backward, setup_context=save)
-    return op
+    if not at_site:
+        return op
+    light = without_gradients(f"{name}_inference", schema, packed(run), packed(fake))
+    return lambda *args: op(*args) if torch.is_grad_enabled() else light(*args)

@@ -11,6 +11,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from layerops.dispatch.library import without_gradients
 from layerops.dispatch.sites import SITES, Site
 from layerops.integrations.transformers.probing import Match
 from layerops.integrations.transformers.rebinding import global_of
@@ -61,8 +62,9 @@ def _attend(
     return site.left(reason or _MASKED, result), weights
 
 
-@torch.library.custom_op("layerops::attention_by_mask", mutates_args=())
-def _by_mask(site: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+def _attend_by_mask(
+    site: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float
+) -> Tensor:
     """Under torch.compile, transformers always gives a mask. Its values tell if it is plain."""
     is_bool = mask.dtype == torch.bool and mask.shape[-1] == k.shape[2]
     if is_bool and mask.all():
@@ -75,7 +77,12 @@ def _by_mask(site: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: fl
     return result.transpose(1, 2).contiguous()
 
 
-_by_mask.register_fake(lambda site, q, k, v, mask, scale: q.new_empty(q.transpose(1, 2).shape))
+_by_mask = without_gradients(
+    "attention_by_mask",
+    torch.library.infer_schema(_attend_by_mask, mutates_args=()),
+    _attend_by_mask,
+    lambda site, q, k, v, mask, scale: q.new_empty(q.transpose(1, 2).shape),
+)
 
 
 class _Interfaces:
