@@ -60,6 +60,7 @@ def test_each_selection_in_each_mode(ops, target, eager):
     report.assert_passed()
     assert ops_that_ran(report) == SELECTIONS[ops]
     assert (report.after.tokens_per_second is None) == (target != "cpu")
+    assert report.time_shares.keys() == (SELECTIONS[ops] if target == "cpu" else set())
     assert report.device_dtype == ("bfloat16" if target == "cpu" else "float16")
 
 

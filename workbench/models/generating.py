@@ -5,16 +5,18 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
 import torch
 
 from layerops.dispatch.sites import Around, Site
+from workbench.models.crossing import Crossing
 from workbench.models.loading import Loaded
 from workbench.models.report import Generation
 
-_FEWEST_TIMED = 4
+_JUDGED_STEPS, _TIMED_STEPS, _FEWEST_TIMED = 2, 6, 4
 
 
 def generate(
@@ -54,41 +56,33 @@ def generate(
     return Generation(tokens, text, rate)
 
 
-class Decoding:
-    """A site's `around` that judges the first steps of decoding, which takes other kernels."""
+class Decoding(ExitStack):
+    """A site's `around` for one short generation, so that the prompt is read once more at most.
 
-    steps = 3
+    Decoding takes other kernels than a prompt does, so its first steps are judged. On a real
+    device, the next are timed by op.
+    """
 
-    def __init__(self, plain: Around, judge: Around) -> None:
-        self._around, self._judge = plain, judge
-
-    def after_step(self) -> None:
-        self._around = self._judge
-
-    def __call__(self, site: Site, *args: Any) -> Any:
-        return self._around(site, *args)
-
-
-class Stopwatch:
-    """A site's `around` that times each op, once the prompt has been read."""
-
-    steps = 8
-
-    def __init__(self, crossing: Around | None) -> None:
-        self._crossing, self._ends = crossing, list[float]()
+    def __init__(self, crossing: Crossing, judge: Around) -> None:
+        super().__init__()
+        self._crossing, self._judge, self._ends = crossing, judge, list[float]()
         self._seconds: defaultdict[str, float] = defaultdict(float)
+        self.steps = 1 + _JUDGED_STEPS + _TIMED_STEPS * (not crossing.device.target.is_fake)
 
     def after_step(self) -> None:
+        if len(self._ends) == _JUDGED_STEPS:
+            self.enter_context(self._crossing.timing())
         self._ends.append(time.perf_counter())
 
     def __call__(self, site: Site, *args: Any) -> Any:
+        if len(self._ends) <= _JUDGED_STEPS:
+            return (self._judge if self._ends else self._crossing)(site, *args)
         start = time.perf_counter()
-        result = self._crossing(site, *args) if self._crossing else site.run(*args)
-        if self._ends:
-            self._seconds[site.op.spec.name] += time.perf_counter() - start
+        result = self._crossing(site, *args) if self._crossing.is_needed else site.run(*args)
+        self._seconds[site.op.spec.name] += time.perf_counter() - start
         return result
 
     @property
     def shares(self) -> dict[str, float]:
         ranked = sorted(self._seconds.items(), key=lambda item: -item[1])
-        return {op: seconds / (self._ends[-1] - self._ends[0]) for op, seconds in ranked}
+        return {op: spent / (self._ends[-1] - self._ends[_JUDGED_STEPS]) for op, spent in ranked}

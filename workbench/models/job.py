@@ -25,7 +25,7 @@ from workbench.models import noise
 from workbench.models.bisecting import bisect
 from workbench.models.crossing import Crossing
 from workbench.models.drifting import Trace, distance, per_token, trace
-from workbench.models.generating import Decoding, Stopwatch, generate
+from workbench.models.generating import Decoding, generate
 from workbench.models.handover import hand_over
 from workbench.models.judging import Judge
 from workbench.models.loading import load_model
@@ -206,18 +206,13 @@ class _Comparison:
 
         self.begin("judging the calls of decoding")
         if self.plan.chosen:
-            decoding = Decoding(crossing, self.judge)
-            with self.recorded(decoding):
+            with Decoding(crossing, self.judge) as decoding, self.recorded(decoding):
                 generate(self.loaded, min(count, decoding.steps), decoding.after_step)
+            report.time_shares = decoding.shares
         report.before = generation("generating with the model as it is", compiles and self.is_timed)
-        with crossing.timing() if self.is_timed else contextlib.nullcontext():
-            with self.patched(crossing if crossing.is_needed else None):
-                report.after = generation("generating with the swaps", compiles, has_candidates)
-            if self.is_timed and self.plan.chosen:
-                stopwatch = Stopwatch(crossing if crossing.is_needed else None)
-                with self.patched(stopwatch):
-                    generate(self.loaded, min(count, stopwatch.steps), stopwatch.after_step)
-                report.time_shares = stopwatch.shares
+        timing = crossing.timing() if self.is_timed else contextlib.nullcontext()
+        with timing, self.patched(crossing if crossing.is_needed else None):
+            report.after = generation("generating with the swaps", compiles, has_candidates)
 
     def _list_layers(self) -> None:
         report = self.report
