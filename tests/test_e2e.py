@@ -254,6 +254,14 @@ def test_the_widget_follows_its_controls_and_its_kernels_file(tmp_path):
     lab.close()
 
 
+def test_the_widget_keeps_two_kernels_of_one_name_apart():
+    swap = {"rms_norm@0": lambda *args: -layerops.rms_norm(*args)}
+    swap["rms_norm@1"] = lambda *args: layerops.rms_norm(*args)
+    lab = workbench.ModelLab(tiny(), NORMS, swap=swap, target="cpu", new_tokens=0)
+    assert {layer.split(".")[2] for layer, _ in lab.wait().at_fault} == {"0"}
+    lab.close()
+
+
 @pytest.mark.slow
 @pytest.mark.model
 def test_smollm2_passes_with_all_ops_on():

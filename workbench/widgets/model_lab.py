@@ -45,7 +45,8 @@ class ModelLab(VBox):
         self.report: ModelReport | None = None
         self.error: Exception | None = None
         self._runner = Runner(self._show_activity, self._show_error)
-        self._given = {_label(each): each for each in (swap or {}).values()}
+        self._labels = _labels([*(swap or {}).values()])
+        self._given = dict(zip(self._labels, (swap or {}).values()))
         self._offers: dict[str, Offers] = {}
         self._frozen: dict[str, Any] = {}
 
@@ -57,7 +58,7 @@ class ModelLab(VBox):
             target != t for _, t in targets
         )
         dtypes = [("its own", ""), *((name, name) for name in DTYPES)]
-        swaps = " ".join(f"{text}={_label(each)}" for text, each in (swap or {}).items())
+        swaps = " ".join(f"{text}={label}" for text, label in zip(swap or {}, self._labels))
         self.ops = labelled(
             Text, "Ops", 230, value=" ".join(several(custom_ops)), placeholder="none +RMSNorm"
         )
@@ -206,6 +207,8 @@ class ModelLab(VBox):
         return f"ModelLab({name_of(self._model)!r})"
 
 
-def _label(candidate: Candidate) -> str:
-    """One word. A function from a %%kernel cell goes by its name, and so follows the cell."""
-    return "_".join((candidate if isinstance(candidate, str) else name_of(candidate)).split())
+def _labels(candidates: list[Candidate]) -> list[str]:
+    """One word for each. A function from a %%kernel cell goes by its name, and follows the cell."""
+    words = ["_".join((c if isinstance(c, str) else name_of(c)).split()) for c in candidates]
+    is_clash = [candidates[words.index(word)] != each for word, each in zip(words, candidates)]
+    return [f"{word}#{at + 1}" if is_clash[at] else word for at, word in enumerate(words)]
