@@ -41,20 +41,9 @@ def test_each_family_passes(family):
     assert all(result.calls for result in report.layers) and report.forward_passes <= 6
 
 
-def in_each_mode(quick):
-    cells = [
-        (ops, target, eager)
-        for ops in SELECTIONS
-        for target in ("cpu", "fake:spyre")
-        for eager in (True, False)
-    ]
-    return [pytest.param(*cell, marks=[] if quick(*cell) else pytest.mark.slow) for cell in cells]
-
-
-@pytest.mark.parametrize(
-    ("ops", "target", "eager"),
-    in_each_mode(lambda ops, target, eager: eager or (ops, target) == ("all", "fake:spyre")),
-)
+@pytest.mark.parametrize("eager", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", ["cpu", "fake:spyre"])
+@pytest.mark.parametrize("ops", SELECTIONS)
 def test_each_selection_in_each_mode(ops, target, eager):
     report = e2e(None, ops, target=target, enforce_eager=eager)
     report.assert_passed()

@@ -102,6 +102,7 @@ def test_help_imports_no_torch(tmp_path):
     assert "workbench.cli" in imports and not re.search(r"\| +(torch|numpy)$", imports, re.M)
 
 
+@pytest.mark.slow
 def test_the_documented_ci_job_passes_and_then_catches_a_slowdown(tmp_path):
     def git(*words):
         run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *words, cwd=tmp_path)

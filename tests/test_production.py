@@ -19,7 +19,6 @@ from workbench.cases.problem import OpProblem
 
 TUNED = [name for name, op in OPS.items() if "numba" in op.names]
 PRODUCTS = ("linear", "awq_dequantize", "awq_gemm", "attention")  # All their floats have one dtype.
-SLOW_TO_EMULATE = ("awq_gemm", "attention")  # test_gpu_kernels.py checks them in one dtype.
 
 
 def arguments(op, **changes):
@@ -38,17 +37,16 @@ def python(script, **environment):
 
 
 def test_no_op_has_a_gap():
-    quick = [op for op in OPS if op not in SLOW_TO_EMULATE]
     on_cpu = workbench.coverage(only=["reference", "numba"], targets="cpu")
-    on_gpu = workbench.coverage(quick, only="triton", targets="fake:cuda")
+    on_gpu = workbench.coverage(only="triton", targets="fake:cuda", cases="bf16")
     on_cpu.assert_passed()
     on_gpu.assert_passed()
-    assert (len(on_cpu.results), len(on_gpu.results)) == (2 * len(OPS), len(quick))
+    assert (len(on_cpu.results), len(on_gpu.results)) == (2 * len(OPS), len(OPS))
 
 
 @pytest.mark.slow
-def test_the_ops_that_are_slow_to_emulate_have_no_gap():
-    workbench.coverage(SLOW_TO_EMULATE, only="triton", targets="fake:cuda").assert_passed()
+def test_no_op_has_a_gap_in_any_case_on_a_fake_gpu():
+    workbench.coverage(only="triton", targets="fake:cuda").assert_passed()
 
 
 @pytest.mark.slow
