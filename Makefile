@@ -52,7 +52,7 @@ sample: $(INSTALLED)
 
 screenshots: $(INSTALLED)
 	mkdir -p build/screenshots
-	SCREENSHOTS=build/screenshots $(BIN)/pytest -m "" tests/test_browser.py
+	SCREENSHOTS=build/screenshots $(BIN)/pytest -m "" tests/widgets/test_browser.py
 	cp build/screenshots/lab.png docs/lab.png
 
 $(INSTALLED): pyproject.toml constraints.txt

@@ -20,8 +20,8 @@ TEST = """
 import pytest, torch
 from {module} import {function} as candidate
 from workbench.cases.layouts import place_inputs
-from workbench.cases.recipe import Case
-from workbench.checking.kernel import op_problem
+from workbench.core.case import Case
+from workbench.jobs.check.kernel_loader import op_problem
 
 problem = op_problem("rms_norm")
 

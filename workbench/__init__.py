@@ -2,35 +2,37 @@
 
 import sys
 
-from workbench.lazy import on_first_use
+from workbench import api
+from workbench.core.lazy import on_first_use
 
 # Each is imported on first use, so that a script or the command line loads no Jupyter or torch.
 _HOMES = {
-    "check": "checking.api",
-    "debug": "checking.api",
-    "CheckReport": "checking.report",
-    "Case": "cases.recipe",
-    "bench": "timing.api",
-    "BenchReport": "timing.report",
-    "e2e": "models.api",
-    "ModelReport": "models.report",
+    "check": "api.check",
+    "debug": "api.check",
+    "CheckReport": "api.check",
+    "Case": "core.case",
+    "bench": "api.bench",
+    "BenchReport": "api.bench",
+    "e2e": "api.e2e",
+    "ModelReport": "api.e2e",
     "ModelLab": "widgets.model_lab",
-    "diff": "checking.diff",
-    "coverage": "checking.coverage",
-    "export_case": "checking.script",
-    "doctor": "health",
-    "tune": "timing.tuning",
-    "promote": "shipping.promotion",
-    "History": "history",
+    "diff": "api.diff",
+    "coverage": "api.coverage",
+    "export_case": "api.export",
+    "doctor": "api.doctor",
+    "tune": "api.tune",
+    "promote": "api.promote",
+    "History": "api.history",
     "save_html": "views.page",
-    "FakeDevice": "devices.declarations",
+    "FakeDevice": "core.declarations",
     "Lab": "widgets.lab",
-    "UsageError": "errors",
+    "UsageError": "core.errors",
     "shutdown": "workers.pool",
     "load_ipython_extension": "widgets.magic",
 }
 __all__ = list(_HOMES)
 __getattr__ = on_first_use(__name__, _HOMES)
+api.make_lab = lambda *args, **options: __getattr__("Lab")(*args, **options)
 
 
 def __dir__() -> list[str]:

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import workbench
-from workbench.errors import CouldNotRun, MissingExtra, UsageError
-from workbench.launching import open_lab
+from workbench.api.launcher import open_lab
+from workbench.core.errors import CouldNotRun, MissingExtra, UsageError
 from workbench.workers.protocol import WorkerLost
 
 _EXIT_STATUS = {"passed": 0, "failed": 1, "could_not_run": 2}
@@ -73,7 +73,7 @@ _COMMANDS = {
     "promote": ("check a kernel, and write it to production", f"{_SUBJECT} --into --yes"),
     "coverage": ("check every op's every implementation", "ops --on --only --case --json"),
     "lab": ("copy the notebooks here, and open the first; other options go to JupyterLab", ""),
-    "doctor": ("list targets, versions and threads, and how to mend what is missing", "--json"),
+    "doctor": ("list targets, versions and threads, and how to fix what is missing", "--json"),
     "export-case": (
         "write one case as a script for ncu or compute-sanitizer",
         "op candidate case path --target --example",
@@ -122,14 +122,14 @@ def _reports(command: str, options: dict[str, Any]) -> Iterator[Any]:
     if progress:
         options["on_result"] = progress
     if command == "e2e":
-        from workbench.models.api import parse_swaps
+        from workbench.api.e2e import parse_swaps
 
         options["swap"] = parse_swaps(options["swap"] or ())
     if command == "promote":
         has_agreed = options.pop("yes")
         options["confirm"] = lambda diff: _confirm(diff, has_agreed)
     if command == "bench" and options["op"] == "all":
-        from workbench.checking.coverage import implementations
+        from workbench.api.coverage import implementations
 
         calls = [
             options | {"op": op} for op, names in implementations().items() if "numba" in names

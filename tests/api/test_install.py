@@ -16,9 +16,9 @@ import pytest
 
 import workbench
 from conftest import ROOT, SOUND
-from workbench import health
+from workbench.api import doctor
+from workbench.api.launcher import copy_notebooks
 from workbench.cli import main
-from workbench.launching import copy_notebooks
 
 NOTEBOOKS = sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb"))
 IN_PRODUCTION = """
@@ -83,12 +83,12 @@ def test_the_base_install_from_git_has_no_jupyter_and_the_doctor_mends_that(tmp_
     for words in (["check", "rms_norm"], ["lab"]):
         assert "workbench doctor" in run(command, *words, cwd=tmp_path, status=2)
     findings = json.loads(run(command, "doctor", "--json", cwd=tmp_path))["findings"]
-    [mend] = [each["mend"] for each in findings if each["name"] == "[lab]"]
-    run("sh", "-c", mend, cwd=tmp_path)
+    [fix] = [each["fix"] for each in findings if each["name"] == "[lab]"]
+    run("sh", "-c", fix, cwd=tmp_path)
     run(command, "check", "rms_norm", "--target", "cpu", cwd=tmp_path)
     run(command, "lab", "--version", cwd=tmp_path)
-    [mend] = [each["mend"] for each in findings if each["name"] == "fake:cuda"]
-    run("sh", "-c", mend, cwd=tmp_path)  # Empty if this build of torch brought Triton.
+    [fix] = [each["fix"] for each in findings if each["name"] == "fake:cuda"]
+    run("sh", "-c", fix, cwd=tmp_path)  # Empty if this build of torch brought Triton.
     run(command, "check", "rms_norm", "--target", "fake:cuda", "--case", "rows=4", cwd=tmp_path)
 
 
@@ -130,11 +130,11 @@ def test_the_doctor_leaves_each_build_of_torch_with_its_own_triton(
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", [str(tmp_path)])
         patch.delitem(sys.modules, "triton", raising=False)
-        findings = [*health._versions(), *health._fakes()]
+        findings = [*doctor._versions(), *doctor._fakes()]
     said = {each.name: each for each in findings}
     assert (said["fake:rocm"].found == "needs Triton") == (not present)
-    mend = said["fake:rocm"].mend or said[present[0]].mend
-    assert re.findall(r"-m pip (.*?)(?= &&|  #|$)", mend) == commands
+    fix = said["fake:rocm"].fix or said[present[0]].fix
+    assert re.findall(r"-m pip (.*?)(?= &&|  #|$)", fix) == commands
 
 
 def test_copying_the_notebooks_overwrites_nothing(tmp_path):

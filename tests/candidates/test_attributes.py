@@ -9,7 +9,7 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 
 import workbench
-from workbench.candidates.freezing import freeze
+from workbench.candidates.capture import freeze
 
 HELPER = """\
 import math, threading, types, torch

@@ -11,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 import workbench
 from conftest import SOUND
 from workbench.candidates import cells
-from workbench.candidates.freezing import freeze
+from workbench.candidates.capture import freeze
 from workbench.cli import main
 
 

@@ -12,7 +12,7 @@ import workbench
 from conftest import causes
 from workbench.cases.example import ExampleProblem
 from workbench.cases.plan import plan
-from workbench.cases.recipe import Case
+from workbench.core.case import Case
 
 X = torch.randn(6, 40, generator=torch.Generator().manual_seed(0))
 

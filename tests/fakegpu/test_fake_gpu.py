@@ -4,7 +4,7 @@ import torch
 import layerops
 import workbench
 from conftest import CORPUS, causes, corpus
-from workbench.candidates.freezing import freeze
+from workbench.candidates.capture import freeze
 
 EXAMPLE = "values=example weights=example"
 

@@ -9,9 +9,11 @@ import torch
 
 import workbench
 from conftest import corpus
-from workbench.cases.recipe import Case
-from workbench.checking.report import CaseResult, CheckReport
-from workbench.timing.report import BenchReport, Cell, Timing
+from workbench.api.bench import BenchReport
+from workbench.api.check import CheckReport
+from workbench.core.case import Case
+from workbench.core.reports.bench import Measurement, Timing
+from workbench.core.reports.check import CaseResult
 
 QUICK = {"target": "cpu", "dtypes": "bf16", "peers": ["eager", "aten"]}
 
@@ -71,7 +73,9 @@ def test_a_users_module_is_timed_beside_eager_and_compiled():
 
 def test_a_difference_within_the_noise_is_a_tie():
     def outcome(*peer):
-        return Cell(Case(), candidate=Timing("", (10,) * 7), peers=(Timing("", peer),)).outcome
+        return Measurement(
+            Case(), candidate=Timing("", (10,) * 7), peers=(Timing("", peer),)
+        ).outcome
 
     assert outcome(8, 9, 9.5, 11, 12, 13, 14) == outcome(*[10.1] * 7) == "tie"
     assert (outcome(*[12] * 7), outcome(*[8] * 7)) == ("faster", "slower")
@@ -95,7 +99,7 @@ STEADY = Timing("eager", (10.0,) * 7)
     ],
 )
 def test_a_timing_too_noisy_to_call_has_no_ratio(ours, peers):
-    cell = Cell(Case("float32"), candidate=ours, peers=peers, copy=STEADY, bound=1.0)
+    cell = Measurement(Case("float32"), candidate=ours, peers=peers, copy=STEADY, bound=1.0)
     assert (cell.outcome, cell.speedup, cell.is_slowdown) == ("noisy", None, False)
     text = str(report := report_of(cell))
     assert report.speedup is None and "too noisy to call" in text
@@ -104,7 +108,7 @@ def test_a_timing_too_noisy_to_call_has_no_ratio(ours, peers):
 
 def test_a_slow_peers_scatter_spoils_nothing():
     slow = Timing("slow", (50, 60, 70, 100, 300, 400, 500))
-    cell = Cell(Case(), candidate=Timing("", (5.0,) * 7), peers=(STEADY, slow))
+    cell = Measurement(Case(), candidate=Timing("", (5.0,) * 7), peers=(STEADY, slow))
     assert (cell.outcome, cell.speedup) == ("faster", 2)
 
 

@@ -8,7 +8,8 @@ import workbench
 from conftest import causes, corpus
 from layerops.collectives import cpu
 from test_workers import workers
-from workbench.timing.report import BenchReport, Cell, Timing
+from workbench.api.bench import BenchReport
+from workbench.core.reports.bench import Measurement, Timing
 from workbench.views import figures
 
 SOURCE = inspect.getsource(cpu).splitlines(keepends=True)
@@ -143,7 +144,7 @@ def test_the_lab_checks_and_times_a_collective(tmp_path, monkeypatch):
 def test_a_crossover_is_where_the_lead_changes_and_a_tie_is_none():
     def cell(size, ours, theirs):
         timings = Timing("", (ours,) * 7), (Timing("gloo", (theirs,) * 7),)
-        return Cell(workbench.Case("float32"), size, 0, *timings)
+        return Measurement(workbench.Case("float32"), size, 0, *timings)
 
     cells = [cell(1024, 1, 2), cell(2048, 2.01, 2), cell(4096, 2, 3), cell(8192, 9, 4)]
     verdict = workbench.CheckReport("all_reduce", "mine", "cpu", world_size=2)

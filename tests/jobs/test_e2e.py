@@ -115,7 +115,7 @@ def widens(x, weight, eps):
 @pytest.mark.parametrize(
     ("candidate", "words"),
     [
-        (only_when_decoding, "units off"),
+        (only_when_decoding, "normalized error"),
         (raises, "RuntimeError"),
         (writes_its_input, "changed its input"),
         (widens, "gives float32"),
@@ -232,7 +232,7 @@ def test_smollm2_passes_with_all_ops_on():
 @pytest.mark.model
 def test_truncation_fails_on_smollm2_though_the_output_cannot_show_it():
     report = e2e(SMOLLM2, NORMS, swap={"rms_norm": TRUNCATES}, new_tokens=0)
-    assert report.status == "failed" and "lean toward zero" in str(report)
+    assert report.status == "failed" and "are biased toward zero" in str(report)
     assert "bias toward zero" in causes(report.check())
 
 

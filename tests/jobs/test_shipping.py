@@ -147,12 +147,12 @@ def test_production_reads_the_winners_of_a_sweep(package):
 def test_a_sweep_stops_at_its_budget_and_a_fake_target_has_no_winners(package, monkeypatch):
     ticks = iter(range(0, 10**6, 10))
     monkeypatch.setattr(
-        "workbench.timing.tuning.time", type("Clock", (), {"monotonic": lambda: next(ticks)})
+        "workbench.api.tune.time", type("Clock", (), {"monotonic": lambda: next(ticks)})
     )
     report = workbench.tune(
         "quick_gelu", "kernel.py:mine", {"nap": range(50)}, budget=30, target="meta"
     )
-    assert len(report.sound) == 2 and "48 not tried" in str(report)
+    assert len(report.valid_configs) == 2 and "48 not tried" in str(report)
     with pytest.raises(workbench.UsageError, match="no timings"):
         report.save()
     with pytest.raises(workbench.UsageError, match="keyword argument"):

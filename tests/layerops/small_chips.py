@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_map_only
 
 import layerops
 from layerops.dispatch.registry import OPS
-from workbench.devices.chips import CHIPS
-from workbench.devices.opening import open_device
-from workbench.devices.targets import Target
+from workbench.core.chips import CHIPS
+from workbench.core.targets import Target
+from workbench.devices.factory import open_device
 
 
 def gpu(capability, kilobytes):

@@ -42,7 +42,7 @@ def test_the_kernels_that_split_their_sums_pass_and_repeat(op):
 def test_an_ops_blocks_can_be_tuned():
     space = {"block_rows": [1, 16], "warps": 2}
     report = workbench.tune("linear", "triton", space, target="fake:cuda", dtypes="bf16")
-    assert len(report.sound) == 2
+    assert len(report.valid_configs) == 2
 
 
 UNUSUAL = {
@@ -100,5 +100,5 @@ def test_by_default_torch_gets_the_inputs_that_it_runs_faster(op, case, is_ours)
     ],
 )
 def test_on_a_small_chip_or_with_a_bad_cache(call):
-    command = [sys.executable, ROOT / "tests" / "small_chips.py", *call.split()]
+    command = [sys.executable, ROOT / "tests" / "layerops" / "small_chips.py", *call.split()]
     subprocess.run(command, check=True, timeout=900)

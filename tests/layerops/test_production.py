@@ -60,7 +60,7 @@ def test_coverage_of_cases_in_one_dtype_asks_for_no_other():
 
 def test_an_op_tuned_for_one_device_is_a_gap(monkeypatch):
     monkeypatch.setattr(
-        "workbench.checking.coverage.implementations", lambda _: {"gelu_new": ("numba",)}
+        "workbench.api.coverage.implementations", lambda _: {"gelu_new": ("numba",)}
     )
     report = workbench.coverage(only="triton")
     assert report.status == "failed" and "no triton one" in str(report)

@@ -21,10 +21,11 @@ from layerops.dispatch import documents, shipped, tunings
 from layerops.dispatch.hardware import hardware_name
 from layerops.dispatch.own_layers import own_layer
 from layerops.logs import warn_once
-from workbench.cases.recipe import Case
-from workbench.shipping.promotion import plan_promotion
-from workbench.timing import tuning
-from workbench.timing.tuning import TuneReport, Winner
+from workbench.api import tune
+from workbench.api.promote import plan_promotion
+from workbench.api.tune import TuneReport
+from workbench.core.case import Case
+from workbench.core.reports.tune import Winner
 
 STORED = ROOT / "tests" / "stored" / "promoted_1"
 MANIFEST, TABLE = "quick_gelu.cpu.kernel.json", "quick_gelu.mine.tuning.json"
@@ -70,7 +71,7 @@ def stored(package):
 
 @pytest.fixture
 def committed(monkeypatch):
-    monkeypatch.setattr("workbench.shipping.change.is_committed", lambda path: True)
+    monkeypatch.setattr("workbench.jobs.promote.change.is_committed", lambda path: True)
 
 
 def ran(function, *args, **kwargs):
@@ -240,7 +241,7 @@ def test_a_second_promotion_may_stop_anywhere(package, tmp_path, monkeypatch, co
         factors.append(round(float(result[0, 0] / X[0, 0])))
         with monkeypatch.context() as patch:  # What it left is not work that could be lost.
             unchanged = lambda path: path.read_bytes() == (before / path.name).read_bytes()  # noqa: E731
-            patch.setattr("workbench.shipping.change.is_committed", unchanged)
+            patch.setattr("workbench.jobs.promote.change.is_committed", unchanged)
             assert not promotion._change.obstacle()
         shutil.rmtree(package)
         shutil.copytree(before, package)
@@ -344,7 +345,7 @@ def test_saves_at_once_all_land(stored):
 
 def test_a_table_that_cannot_be_read_is_not_replaced(stored):
     (stored / TABLE).write_text("<<<<<<< HEAD")
-    with pytest.raises(workbench.UsageError, match="mend or remove it"):
+    with pytest.raises(workbench.UsageError, match="fix or remove it"):
         sweep("", winner(3, 1)).save()
     assert (stored / TABLE).read_text() == "<<<<<<< HEAD"
 
@@ -352,8 +353,8 @@ def test_a_table_that_cannot_be_read_is_not_replaced(stored):
 @pytest.mark.parametrize("quiet", [[], [winner(8, 1)]])
 def test_a_noisy_timing_wins_nothing(package, monkeypatch, quiet):
     noisy = winner(9, 2, is_noisy=True)
-    monkeypatch.setattr(tuning, "check", lambda *_, **__: SimpleNamespace(passed=True))
-    monkeypatch.setattr(tuning, "_winners", lambda *_: [*quiet, noisy])
+    monkeypatch.setattr(tune, "check", lambda *_, **__: SimpleNamespace(passed=True))
+    monkeypatch.setattr(tune, "_winners", lambda *_: [*quiet, noisy])
     report = workbench.tune("quick_gelu", "numba", {"block": [1, 2]}, target="cpu")
     assert report.winners == quiet and report.passed == bool(quiet)
     assert "too noisy" in report.reason and "width=9" in str(report)

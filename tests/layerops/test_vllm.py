@@ -36,7 +36,14 @@ def engine(tmp_path_factory):
     def run(asked, mode, custom_ops):
         folder = tmp_path_factory.mktemp("vllm")
         out, environment = folder / "result.json", os.environ | settings | {"LAYEROPS_VLLM": asked}
-        command = [python, "-P", ROOT / "tests" / "vllm_engine.py", out, mode, *custom_ops.split()]
+        command = [
+            python,
+            "-P",
+            ROOT / "tests" / "layerops" / "vllm_engine.py",
+            out,
+            mode,
+            *custom_ops.split(),
+        ]
         process, deadline = (
             psutil.Popen(command, env=environment, cwd=folder),
             time.time() + MOST_SECONDS,

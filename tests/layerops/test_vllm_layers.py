@@ -43,7 +43,7 @@ def toy(tmp_path_factory):
     }
     read, write = os.pipe()
     server = subprocess.Popen(
-        [python, "-P", ROOT / "tests" / "vllm_toys.py", str(write)],
+        [python, "-P", ROOT / "tests" / "layerops" / "vllm_toys.py", str(write)],
         env=os.environ | settings,
         cwd=folder,
         stdin=subprocess.PIPE,

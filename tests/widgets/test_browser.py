@@ -98,13 +98,13 @@ def test_the_whole_loop_from_a_fault_to_production(tmp_path, theme):
         page.mouse.move(x + 25, y + 30, steps=5)
         page.mouse.up()
         expect(lab.plot.locator(".gtitle")).to_have_text(
-            "Error of output, against the truth", timeout=PATIENCE
+            "Error of output, against the fp64 reference", timeout=PATIENCE
         )
         left, right = lab.plot.evaluate("plot => plot.layout.xaxis.range")
         assert 270 < left < 300 < right < 330
         photograph(lab, f"{theme}-zoom")
         lab.root.locator(".workbench-grid .passed[title*='width=31 ']").click()
-        lab.shows("units pass on float32 rows=19 width=31")
+        lab.shows(" on float32 rows=19 width=31.")
 
         notebook.run(cells[2])  # The Lab that this replaces must not check the next edit too.
         lab.says("FAILED")

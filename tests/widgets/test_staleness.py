@@ -271,7 +271,7 @@ def test_a_timing_says_that_it_is_unfinished_and_follows_a_promotion(page):
     column = table.locator("th").all_text_contents().index("production")
     production = table.locator("td").nth(column)
     page.run(
-        "promotion = workbench.shipping.promotion.plan_promotion('quick_gelu', slow, target='cpu')"
+        "promotion = workbench.api.promote.plan_promotion('quick_gelu', slow, target='cpu')"
         "\npathlib.Path('slow').touch()\npromotion.write()\nassert promotion.is_written"
     )
     expect(production).to_have_text(re.compile(r"^([3-9]\d|\d{3})\S* ms"), timeout=PATIENCE)

@@ -14,7 +14,7 @@ import torch
 import workbench
 from conftest import ROOT, SOUND, corpus
 from workbench import widgets
-from workbench.candidates.freezing import freeze
+from workbench.candidates.capture import freeze
 from workbench.views import figures
 
 FEW = {"target": "cpu", "dtype": "float32", "values": "normal"}

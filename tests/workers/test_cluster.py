@@ -21,11 +21,11 @@ from models import tiny
 from ray_cluster import HOST, running_cluster
 from test_workers import hangs, segfaults, sound
 from workbench.candidates import cells
-from workbench.candidates.freezing import freeze
+from workbench.candidates.capture import freeze
 from workbench.cli import main
-from workbench.workers import targeting
+from workbench.jobs import target_choice
 from workbench.workers.cluster import nodes
-from workbench.workers.cluster.connecting import connect
+from workbench.workers.cluster.connection import connect
 from workbench.workers.protocol import Cancelled
 
 pytestmark = pytest.mark.slow
@@ -195,11 +195,11 @@ def test_a_sweep_fans_out_and_survives_a_node_killed_half_way(cluster):
 
 def test_tuning_survives_a_node_killed_half_way(cluster):
     space = {"slope": [1.702, 1.7], "unused": range(8)}
-    kill, finish = replacing_the_second_node(cluster, lambda report: len(report.sound) >= 4)
+    kill, finish = replacing_the_second_node(cluster, lambda report: len(report.valid_configs) >= 4)
     options = FEW | {"budget": 600, "on_result": kill}
     report = workbench.tune("quick_gelu", scaled, space, cluster=cluster.address, **options)
     finish()
-    assert (len(report.sound), len(report.dropped), len(report.winners)) == (8, 8, 2)
+    assert (len(report.valid_configs), len(report.dropped), len(report.winners)) == (8, 8, 2)
     assert {winner.parameters["slope"] for winner in report.winners} == {1.702}
 
 
@@ -215,7 +215,7 @@ def test_what_the_cluster_lacks_is_named(cluster):
 def test_a_gpu_job_goes_to_the_node_that_claims_one(cluster):
     cluster.add_node(num_gpus=1, resources={"accelerator_type:AMD-Instinct-MI300X-OAM": 1})
     try:
-        assert targeting.resolve(None, cluster.address).name == "rocm"
+        assert target_choice.resolve(None, cluster.address).name == "rocm"
         with pytest.raises(workbench.UsageError, match="has 2 rocm devices"):
             workbench.check("all_reduce", cluster=cluster.address)
         # Ray takes a node's word for its GPUs, and the worker there does not.
@@ -241,7 +241,7 @@ def held_by_other_work(cluster, node_id):
 
 def test_a_busy_node_is_passed_over_and_an_idle_one_is_given_back(cluster, monkeypatch):
     monkeypatch.setattr("workbench.workers.cluster.actors._IDLE_SECONDS", 1)
-    while len(seats := nodes.seats(targeting.resolve("cpu", cluster.address))) > 2:
+    while len(seats := nodes.seats(target_choice.resolve("cpu", cluster.address))) > 2:
         time.sleep(1)  # Ray has yet to notice a node that an earlier test killed.
     first = seats[0].node_id
     with held_by_other_work(cluster, first):

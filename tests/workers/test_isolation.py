@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import workbench
-from workbench.checking import modes
 from workbench.cli import main
-from workbench.devices.targets import CPU
+from workbench.core.targets import CPU
+from workbench.jobs.check import modes
 from workbench.workers import environment, local
 
 HEAD = "import os, sys, threading, time, torch\nimport torch.nn.functional as F\n"

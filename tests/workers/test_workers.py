@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import workbench
-from workbench.candidates.freezing import freeze
+from workbench.candidates.capture import freeze
 from workbench.workers import scratch
 
 

@@ -6,24 +6,38 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from workbench.candidates.freezing import PRODUCTION, Candidate, freeze
+from workbench.api.check import CheckReport, check
+from workbench.api.timing_jobs import shares, timing_job
+from workbench.candidates.capture import PRODUCTION, Candidate, freeze
+from workbench.candidates.op_ref import OpRef
 from workbench.candidates.revisions import at_revision
-from workbench.cases.recipe import Cases, parse_cases, parse_dtypes, several
-from workbench.checking.api import check
-from workbench.checking.report import CheckReport, Started
-from workbench.checking.request import Layer
-from workbench.devices.declarations import FakeDevice
-from workbench.devices.targets import Target
-from workbench.errors import CouldNotRun, UsageError
-from workbench.timing.report import BenchReport, Cell
-from workbench.timing.request import BenchRequest
-from workbench.timing.sharing import shares, timing_job
-from workbench.workers import pool, targeting
+from workbench.core.case import Cases, parse_cases, parse_dtypes, several
+from workbench.core.declarations import FakeDevice
+from workbench.core.errors import CouldNotRun, UsageError
+from workbench.core.reports.bench import BenchData, Measurement
+from workbench.core.reports.check import Started
+from workbench.core.targets import Target
+from workbench.jobs import target_choice
+from workbench.jobs.bench.job import run_bench, run_regression, time_first_call
+from workbench.jobs.collectives.job import run_collective_bench
+from workbench.jobs.requests import BenchRequest
+from workbench.views import html, text
+from workbench.workers import pool
 from workbench.workers.protocol import WorkerLost
 
 
+class BenchReport(BenchData):
+    check: CheckReport
+
+    def __str__(self) -> str:
+        return text.bench_text(self)
+
+    def _repr_html_(self) -> str:
+        return html.bench_html(self)
+
+
 def bench(
-    op: Candidate | Layer,
+    op: Candidate | OpRef,
     candidate: Candidate = PRODUCTION,
     *,
     target: str | FakeDevice | Target | None = None,
@@ -49,13 +63,13 @@ def bench(
     On a `cluster`, the inputs are shared among its devices. `world_size` is a collective's ranks.
     `against`, a git revision, times the kernel beside itself as it was, and fails on a slowdown.
     """
-    where, first_call = targeting.resolve(target, cluster), None
+    where, first_call = target_choice.resolve(target, cluster), None
     if against is not None and where.is_fake:
         raise UsageError(f"{where.name} has no timings to compare; against= needs a real target")
     if against is not None and (peers is not None or between_matmuls or op == "all_reduce"):
         raise UsageError("against= goes with no other peer, between_matmuls or collective")
     with contextlib.suppress(CouldNotRun, WorkerLost):  # The check meets these too, and explains.
-        layer, candidate = Layer.of(op, example, kwargs, world_size), freeze(candidate)
+        layer, candidate = OpRef.of(op, example, kwargs, world_size), freeze(candidate)
         op, chosen = layer, None if peers is None else several(peers)
         if layer.world_size and between_matmuls:
             raise UsageError("between_matmuls is not for a collective")
@@ -70,9 +84,7 @@ def bench(
             timeout,
         )
         if not (where.is_fake or layer.world_size):
-            first_call = pool.run(
-                timing_job("workbench.timing.job:first_call", where, request, cancel)
-            )
+            first_call = pool.run(timing_job(time_first_call, where, request, cancel))
     if verdict is None:
         options: dict[str, Any] = {"dtypes": dtypes, "timeout": timeout, "cancel": cancel}
         verdict = check(op, candidate, target=where, example=example, kwargs=kwargs, **options)
@@ -91,10 +103,18 @@ def bench(
     except WorkerLost as lost:
         report.reason = f"the worker {lost}, while {lost.activity.description}"
         if lost.activity.is_candidate and lost.activity.case is not None:
-            report.cells.append(Cell(lost.activity.case, fault=report.reason))
-    if against is not None and report.passed and not any(cell.peers for cell in report.cells):
+            report.cells.append(Measurement(lost.activity.case, fault=report.reason))
+    if (
+        against is not None
+        and report.passed
+        and not any(measurement.peers for measurement in report.cells)
+    ):
         report.reason = f"its version at {against} could be timed on no input"
-    if against is not None and report.passed and any(cell.is_noisy for cell in report.cells):
+    if (
+        against is not None
+        and report.passed
+        and any(measurement.is_noisy for measurement in report.cells)
+    ):
         report.reason = f"the timings are too noisy to rule out a slowdown since {against}"
     if report.status == "could_not_run" and not report.reason:
         report.reason = "no case was timed"
@@ -108,16 +128,16 @@ def _measure(
     on_result: Callable[[BenchReport], None] | None,
     cancel: threading.Event | None,
 ) -> None:
-    module = "workbench.timing.against_job" if request.earlier else "workbench.timing.job"
+    function = run_regression if request.earlier else run_bench
     if request.layer.world_size:
-        module = "workbench.collectives.bench_job"
+        function = run_collective_bench
     requests, lock = shares(request, where, cancel), threading.Lock()
-    by_share: list[list[Cell]] = [[] for _ in requests]
+    by_share: list[list[Measurement]] = [[] for _ in requests]
 
     def run(index: int, cancel: threading.Event | None) -> None:
-        job, hardware = timing_job(f"{module}:run", where, requests[index], cancel), ""
+        job, hardware = timing_job(function, where, requests[index], cancel), ""
 
-        def on_event(event: Started | Cell) -> None:
+        def on_event(event: Started | Measurement) -> None:
             nonlocal hardware
             with lock:
                 if isinstance(event, Started):
@@ -125,9 +145,9 @@ def _measure(
                     hardware, by_share[index] = job.located(event.ran_on), []
                 else:
                     by_share[index].append(replace(event, ran_on=hardware))
-                report.cells = [cell for cells in by_share for cell in cells]
+                report.cells = [measurement for cells in by_share for measurement in cells]
                 report.ran_on = "; ".join(dict.fromkeys(c.ran_on for c in report.cells)) or hardware
-                if on_result and isinstance(event, Cell):
+                if on_result and isinstance(event, Measurement):
                     on_result(report)
 
         job.on_event = on_event

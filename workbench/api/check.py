@@ -7,17 +7,31 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from workbench.candidates.freezing import PRODUCTION, Candidate, freeze, name_of
-from workbench.cases.recipe import Case, Cases, parse_cases, parse_dtypes, several
-from workbench.checking.report import CaseResult, CheckReport, Failure, Started
-from workbench.checking.reproduction import reproducing_test
-from workbench.checking.request import CheckRequest, Layer
-from workbench.devices.declarations import FakeDevice
-from workbench.devices.targets import Target
-from workbench.errors import CouldNotRun, UsageError
-from workbench.workers import pool, targeting
+from workbench.candidates.capture import PRODUCTION, Candidate, freeze, name_of
+from workbench.candidates.op_ref import OpRef
+from workbench.core.case import Case, Cases, parse_cases, parse_dtypes, several
+from workbench.core.declarations import FakeDevice
+from workbench.core.errors import CouldNotRun, UsageError
+from workbench.core.reports.check import CaseResult, CheckData, Failure, Started
+from workbench.core.targets import Target
+from workbench.jobs import target_choice
+from workbench.jobs.base import Job
+from workbench.jobs.check.job import run_check
+from workbench.jobs.check.reproduction import reproducing_test
+from workbench.jobs.collectives.job import run_collective_check
+from workbench.jobs.requests import CheckRequest
+from workbench.views import html, text
+from workbench.workers import pool
 from workbench.workers.output import Output
 from workbench.workers.protocol import WorkerLost
+
+
+class CheckReport(CheckData):
+    def __str__(self) -> str:
+        return text.check_text(self)
+
+    def _repr_html_(self) -> str:
+        return html.check_html(self)
 
 
 def _default_seed() -> int:
@@ -28,7 +42,7 @@ def _default_seed() -> int:
 
 
 def check(
-    op: Candidate | Layer,
+    op: Candidate | OpRef,
     candidate: Candidate = PRODUCTION,
     *,
     target: str | FakeDevice | Target | None = None,
@@ -49,7 +63,7 @@ def check(
     echo: bool = True,
     _program: tuple[int, ...] | None = None,
 ) -> CheckReport:
-    """Is `candidate` as close to the truth as the reference is, on every kind of input?
+    """Is `candidate` as close to the fp64 reference as the reference is, on every input?
 
     `op` is an op's name, or your own reference with `example=` (and `kwargs=`) for one call of it.
     `compile` also traces and exports it, and tests the ops that it registers with torch.library.
@@ -57,8 +71,8 @@ def check(
     `on_result` gets the report so far after each case; `echo` passes on what the candidate prints.
     `cluster` is the address of a Ray cluster to run on. `world_size` is a collective's ranks.
     """
-    where = targeting.resolve(target, cluster)
-    name = op.name if isinstance(op, Layer) else name_of(op)
+    where = target_choice.resolve(target, cluster)
+    name = op.name if isinstance(op, OpRef) else name_of(op)
     report = CheckReport(name, name_of(candidate), where.name, backward=backward)
     report.cluster = where.cluster
     output = Output(echo) if _program is None else Output(limit=math.inf)
@@ -75,7 +89,7 @@ def check(
                 on_result(report)
 
     try:
-        layer = Layer.of(op, example, kwargs, world_size)
+        layer = OpRef.of(op, example, kwargs, world_size)
         report.world_size = layer.world_size
         if layer.world_size and (backward or compile or _program):
             raise UsageError(
@@ -94,8 +108,8 @@ def check(
             compile,
             timeout,
         )
-        module = "workbench.collectives.check_job" if layer.world_size else "workbench.checking.job"
-        job = pool.Job(f"{module}:run", where, request, timeout, on_event, cancel, output)
+        function = run_collective_check if layer.world_size else run_check
+        job = Job(function, where, request, timeout, on_event, cancel, output)
         job.devices = layer.world_size or 1
         report.observations, report.failure, report.repeats, report.batch_invariant = pool.run(job)
         report.finished = True
@@ -127,7 +141,7 @@ def _record_loss(report: CheckReport, lost: WorkerLost) -> None:
 
 
 def debug(
-    op: Candidate | Layer,
+    op: Candidate | OpRef,
     candidate: Candidate,
     case: str | Case | CaseResult | CheckReport,
     program: int | Iterable[int] | None = None,

@@ -1,51 +1,32 @@
 """`coverage`: every op by implementation by dtype by target, from real checks."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.cases.recipe import DTYPES, Cases, parse_cases, several
-from workbench.checking.api import check
-from workbench.devices import targets
-from workbench.reports import Report, Status
-from workbench.workers import pool, targeting
+from workbench.api.check import check
+from workbench.core import targets
+from workbench.core.case import DTYPES, Cases, parse_cases, several
+from workbench.core.reports.coverage import STANDS_IN, CoverageData, Entry
+from workbench.jobs import target_choice
+from workbench.jobs.base import Job
+from workbench.jobs.implementations.job import list_implementations
+from workbench.views import text
+from workbench.workers import pool
 
 _HOMES = {"numba": ("cpu",), "triton": ("cuda", "rocm")}
-STANDS_IN = "reference stands in"
 
 
-@dataclass(frozen=True)
-class Entry:
-    op: str
-    implementation: str
-    target: str
-    dtypes: dict[str, str]  # For each, "passed", "failed", "could_not_run" or STANDS_IN.
-    gap: str = ""
-
-
-@dataclass(repr=False)
-class CoverageReport(Report):
-    planned: int = 0
-    results: list[Entry] = field(default_factory=list)
-
-    @property
-    def status(self) -> Status:
-        if any(entry.gap for entry in self.results):
-            return "failed"
-        return "passed" if self.results else "could_not_run"
-
+class CoverageReport(CoverageData):
     def __str__(self) -> str:
-        from workbench.views.coverage import coverage_text
-
-        return coverage_text(self)
+        return text.coverage_text(self)
 
     __repr__ = __str__
 
 
 def implementations(ops: Iterable[str] | None = None) -> dict[str, tuple[str, ...]]:
     """Each op's, as a worker finds them."""
-    function = "workbench.candidates.copies:implementations_of"
-    return pool.run(pool.Job(function, targets.CPU, None if ops is None else several(ops)))
+    names = None if ops is None else several(ops)
+    return pool.run(Job(list_implementations, targets.CPU, names))
 
 
 def _runs_on(name: str, target: str) -> bool:
@@ -84,7 +65,9 @@ def coverage(
 
     `only` names implementations. The targets default to the CPU, any real GPU, and both fake ones.
     """
-    places = several(targets or ["cpu", targeting.default_target().name, "fake:cuda", "fake:rocm"])
+    places = several(
+        targets or ["cpu", target_choice.default_target().name, "fake:cuda", "fake:rocm"]
+    )
     names = several(only or ("reference", "compiled", *_HOMES))
     known = implementations(ops or None)
     plan = [

@@ -1,4 +1,4 @@
-"""`workbench doctor`: what this machine can do, and how to mend what it cannot."""
+"""`workbench doctor`: what this machine can do, and how to fix what it cannot."""
 
 import json
 import os
@@ -7,17 +7,17 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, distribution, version
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from workbench.core.reports.doctor import DoctorData, Finding
+from workbench.core.targets import fake_names
+from workbench.core.tracebacks import headline
 from workbench.devices import triton_package
-from workbench.devices.targets import fake_names
-from workbench.reports import Report, Status
-from workbench.tracebacks import headline
+from workbench.views import text
 
 _NAME = "kernel-workbench"
 # What each extra is for, and the packages that show that it is there.
@@ -29,31 +29,11 @@ _EXTRAS = {
 }
 
 
-@dataclass(frozen=True)
-class Finding:
-    topic: str
-    name: str
-    found: str
-    mend: str = ""
-    is_fatal: bool = False
+class DoctorReport(DoctorData):
+    def __str__(self) -> str:
+        return text.doctor_text(self)
 
-
-@dataclass(repr=False)
-class DoctorReport(Report):
-    findings: list[Finding]
-
-    @property
-    def status(self) -> Status:
-        return "failed" if any(each.is_fatal for each in self.findings) else "passed"
-
-    def __repr__(self) -> str:
-        lines, topic = [], ""
-        for each in self.findings:
-            lines += [each.topic] * (each.topic != topic)
-            lines.append(f"  {each.name:<18}{each.found}")
-            lines += [f"  {'':<18}mend: {each.mend}"] * bool(each.mend)
-            topic = each.topic
-        return "\n".join(lines)
+    __repr__ = __str__
 
 
 def _version(package: str) -> str | None:
@@ -82,7 +62,7 @@ def _versions() -> Iterator[Finding]:
     tritons = triton_package.installed()
     if len(tritons) > 1:
         found = f"{' and '.join(tritons)} have overwritten each other"
-        yield Finding("Versions", "triton", found, triton_package.mend())
+        yield Finding("Versions", "triton", found, triton_package.fix())
     else:
         yield from (Finding("Versions", name, found) for name, found in tritons.items())
     for extra, (purpose, packages) in _EXTRAS.items():
@@ -99,8 +79,8 @@ def _versions() -> Iterator[Finding]:
     compiler = shutil.which(
         os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
     )
-    mend = "" if compiler else "install g++, or name another in CXX"
-    yield Finding("Versions", "C++ compiler", compiler or "missing, for torch.compile", mend)
+    fix = "" if compiler else "install g++, or name another in CXX"
+    yield Finding("Versions", "C++ compiler", compiler or "missing, for torch.compile", fix)
 
 
 def _cpu() -> Iterator[Finding]:
@@ -138,7 +118,7 @@ def _fakes() -> Iterator[Finding]:
     for name in (name for name in fake_names() if name.count(":") == 1):
         chips = [each.rpartition(":")[2] for each in fake_names() if each.startswith(f"{name}:")]
         if chips and not find_spec("triton"):
-            yield Finding("Targets", name, "needs Triton", triton_package.mend())
+            yield Finding("Targets", name, "needs Triton", triton_package.fix())
         else:
             yield Finding("Targets", name, ", ".join(chips) or "ready")
     yield Finding("Targets", "meta", "ready")
@@ -153,8 +133,8 @@ def _threads() -> Iterator[Finding]:
         cores = min(cores, max(1, int(limit[0]) // int(limit[1])))
     yield Finding("Threads", "cores", str(cores))
     threads = torch.get_num_threads()
-    mend = f"more than the cores, which spoils timings: export OMP_NUM_THREADS={cores}"
-    yield Finding("Threads", "torch, layerops", str(threads), mend * (threads > cores))
+    fix = f"more than the cores, which disturbs timings: export OMP_NUM_THREADS={cores}"
+    yield Finding("Threads", "torch, layerops", str(threads), fix * (threads > cores))
 
 
 def doctor() -> DoctorReport:
@@ -163,6 +143,6 @@ def doctor() -> DoctorReport:
     try:
         findings += [*_cpu(), *_accelerators(), *_fakes(), *_threads()]
     except Exception as error:
-        mend = "pip install --upgrade torch numba"
-        findings.append(Finding("Targets", "cpu", headline(error), mend, is_fatal=True))
+        fix = "pip install --upgrade torch numba"
+        findings.append(Finding("Targets", "cpu", headline(error), fix, is_fatal=True))
     return DoctorReport(findings)

@@ -1,24 +1,70 @@
 """`e2e`, as the caller's process runs it."""
 
 import os
+import pickle
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from workbench.candidates.freezing import Candidate, freeze, freeze_value
-from workbench.cases.recipe import DTYPES, dtype_name, several
-from workbench.devices.declarations import FakeDevice
-from workbench.errors import CouldNotRun, UsageError
-from workbench.models.report import ModelReport, Progress
-from workbench.models.request import ModelRequest
-from workbench.tracebacks import headline
-from workbench.workers import pool, targeting
+from workbench import api
+from workbench.api.check import CheckReport, check
+from workbench.candidates.capture import Candidate, freeze, freeze_value
+from workbench.core.case import DTYPES, dtype_name, several
+from workbench.core.declarations import FakeDevice
+from workbench.core.errors import CouldNotRun, UsageError
+from workbench.core.reports.model import Progress
+from workbench.core.targets import Target
+from workbench.core.tracebacks import headline
+from workbench.jobs import target_choice
+from workbench.jobs.base import Job
+from workbench.jobs.e2e.job import run_comparison
+from workbench.jobs.e2e.result import FailingCall, ModelResult
+from workbench.jobs.requests import ModelRequest
+from workbench.views.model_html import model_html
+from workbench.views.text import model_text
+from workbench.workers import pool
 from workbench.workers.protocol import WorkerLost
 
 _MOST_NEW_TOKENS = 4096
+
+
+class ModelReport(ModelResult):
+    where: Target | None = None
+
+    def _at_fault(self) -> FailingCall:
+        if self.failing_call is None:
+            raise UsageError("no call was found at fault, so there are no inputs to hand over")
+        return self.failing_call
+
+    @cached_property
+    def inputs(self) -> tuple[Any, ...]:
+        """The real arguments of the first call at fault."""
+        example = self._at_fault().layer.example
+        assert example and example.pickled
+        return pickle.loads(example.pickled)[0]
+
+    def check(self, **options: Any) -> CheckReport:
+        """Check the kernel at fault, starting from that layer's real inputs."""
+        failing_call = self._at_fault()
+        options.setdefault("target", self.where)
+        return check(failing_call.layer, failing_call.candidate, **options)
+
+    def lab(self, **options: Any) -> Any:
+        """The same, in a Lab."""
+        failing_call, where = self._at_fault(), self.where
+        assert where
+        usual = {"target": where.declaration or where.name, "cluster": where.cluster}
+        return api.make_lab(failing_call.layer, failing_call.candidate, **usual | options)
+
+    def __str__(self) -> str:
+        return model_text(self)
+
+    def _repr_html_(self) -> str:
+        return model_html(self)
 
 
 def _print_progress(progress: Progress) -> None:
@@ -83,7 +129,7 @@ def e2e(
     for `layerops.patch`, with any candidate. `inputs`, the keyword arguments of one forward pass,
     take the place of `prompt` and `image`. `timeout` is for one call of a candidate.
     """
-    where = targeting.resolve(target, cluster)
+    where = target_choice.resolve(target, cluster)
     is_name = isinstance(model, str | os.PathLike)
     name = str(model) if is_name else getattr(model, "name_or_path", "") or type(model).__name__
     dtype = dtype and dtype_name(dtype)
@@ -95,10 +141,9 @@ def e2e(
         raise UsageError("give inputs, or a prompt and an image, but not both")
     report = ModelReport(name, where.name, not enforce_eager)
 
-    def on_event(event: Progress | ModelReport) -> None:
-        nonlocal report
-        if isinstance(event, ModelReport):  # So far, in case the worker is lost.
-            report = event
+    def on_event(event: Progress | ModelResult) -> None:
+        if isinstance(event, ModelResult):  # So far, in case the worker is lost.
+            vars(report).update(vars(event))
         elif on_progress:
             on_progress(event)
 
@@ -121,8 +166,8 @@ def e2e(
                 new_tokens,
                 trust_remote_code,
             )
-            job = pool.Job("workbench.models.job:run", where, request, timeout, on_event, cancel)
-            report = pool.run(job)
+            job = Job(run_comparison, where, request, timeout, on_event, cancel)
+            vars(report).update(vars(pool.run(job)))
             report.ran_on = job.located(report.ran_on)
     except CouldNotRun as reason:
         report.reason = str(reason)

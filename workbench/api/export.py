@@ -1,18 +1,21 @@
 """`export_case`: one case as a script that needs no workbench, for `ncu` or `compute-sanitizer`."""
 
-import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from workbench.candidates.freezing import PRODUCTION, Candidate, freeze
+from workbench.candidates.capture import PRODUCTION, Candidate, freeze
+from workbench.candidates.op_ref import OpRef
 from workbench.candidates.scripts import as_a_library
 from workbench.candidates.snapshot import Snapshot
-from workbench.cases.recipe import Case
-from workbench.checking.request import CheckRequest, Layer
-from workbench.errors import CouldNotRun, UsageError
-from workbench.workers import pool, targeting
+from workbench.core.case import Case
+from workbench.core.errors import CouldNotRun, UsageError
+from workbench.jobs import target_choice
+from workbench.jobs.base import Job
+from workbench.jobs.export import modules_of, saved_inputs
+from workbench.jobs.requests import CheckRequest
+from workbench.workers import pool
 from workbench.workers.protocol import WorkerLost
 
 _MAIN = '''
@@ -67,46 +70,14 @@ def {name}(*args):
 """
 
 
-def _modules(snapshot: Snapshot) -> dict[str, str]:
-    """The text of each module that it imports, by its path under one root."""
-    found = {}
-    for name, path in snapshot.module_paths().items():
-        ending = "/__init__.py" if Path(path).name == "__init__.py" else ".py"
-        found[name.replace(".", "/") + ending] = snapshot.files[path]
-    return found
-
-
-def saved_inputs(request: CheckRequest, device: Any, channel: Any) -> tuple[Case, str, bytes]:
-    """In the worker."""
-    import torch
-    from torch.utils._pytree import tree_leaves
-
-    from workbench.cases.layouts import laid_out_on_meta
-    from workbench.checking.runner import Runner
-    from workbench.checking.subject import prepare
-
-    subject = prepare(request.layer, request.candidate, device, channel, Runner)
-    if names := subject.loaded.restored:
-        raise UsageError(f"a script cannot hold what you set {names[0]} to; write that in its file")
-    problem = subject.problem
-    case = problem.complete((request.cases or [Case()])[0])
-    inputs = problem.build(case)
-    placed = problem.arguments(laid_out_on_meta(inputs, case.layout).values)
-    tensors = [leaf for leaf in tree_leaves(placed) if isinstance(leaf, torch.Tensor)]
-    layouts = [(list(tensor.stride()), tensor.storage_offset() % 2) for tensor in tensors]
-    saved = {"arguments": problem.arguments(inputs.values), "layouts": layouts}
-    torch.save(saved | {"modules": _modules(request.candidate)}, file := io.BytesIO())
-    return case, device.kind, file.getvalue()
-
-
-def _source(layer: Layer, snapshot: Snapshot) -> str:
+def _source(layer: OpRef, snapshot: Snapshot) -> str:
     if snapshot.implementation:
         choice = None if snapshot.name == PRODUCTION else snapshot.name
         return _BY_NAME.format(name=snapshot.name, op=layer.name, choice=choice)
     if snapshot.source is None:
         raise UsageError(f"{snapshot.name} has no standalone source; put it in a cell or a file")
     futures, source = as_a_library(snapshot.source)
-    helpers = _HELPERS.format(package=snapshot.package or None) if _modules(snapshot) else ""
+    helpers = _HELPERS.format(package=snapshot.package or None) if modules_of(snapshot) else ""
     return futures + helpers + source
 
 
@@ -125,14 +96,12 @@ def export_case(
     if taken := [each for each in (script, data) if each.exists() or script == data]:
         raise UsageError(f"{taken[0]} is taken; choose another name, ending in .py")
     try:
-        layer, snapshot = Layer.of(op, example, kwargs), freeze(candidate)
+        layer, snapshot = OpRef.of(op, example, kwargs), freeze(candidate)
         source, request = (
             _source(layer, snapshot),
             CheckRequest(layer, snapshot, (Case.parse(case),)),
         )
-        whole, device, inputs = pool.run(
-            pool.Job(f"{__name__}:saved_inputs", targeting.resolve(target), request)
-        )
+        whole, device, inputs = pool.run(Job(saved_inputs, target_choice.resolve(target), request))
         data.write_bytes(inputs)
         script.write_text(
             source + _MAIN.format(case=whole, device=device, name=snapshot.name), "utf-8"

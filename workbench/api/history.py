@@ -14,10 +14,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from workbench.api.bench import BenchReport
+from workbench.api.check import CheckReport
 from workbench.candidates.snapshot import Attribute, Chunk, Snapshot
-from workbench.checking.report import CheckReport
-from workbench.errors import UsageError
-from workbench.timing.report import BenchReport
+from workbench.core.errors import UsageError
 from workbench.views import badges, bench_summary, check_summary
 
 FORMAT = 1

@@ -8,14 +8,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from workbench.errors import UsageError
+from workbench.core.errors import UsageError
 
 FIRST = "rmsnorm.ipynb"
 
 
 def copy_notebooks(folder: Path) -> list[str]:
     """The names of those that were not there yet."""
-    package, copied = Path(__file__).parent, []
+    package, copied = Path(__file__).parents[1], []
     home = (
         package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
     )

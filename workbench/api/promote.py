@@ -5,23 +5,27 @@ import re
 import threading
 import tokenize
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from workbench.candidates.freezing import Candidate, freeze
+from workbench.api.check import CheckReport, check
+from workbench.candidates.capture import Candidate, freeze
+from workbench.candidates.op_ref import OpRef
 from workbench.candidates.snapshot import Chunk, Snapshot
-from workbench.cases.recipe import Case, Cases, parse_cases
-from workbench.checking.api import check
-from workbench.checking.report import CheckReport
-from workbench.checking.request import CheckRequest, Layer
-from workbench.devices.declarations import FakeDevice
-from workbench.devices.targets import Target
-from workbench.errors import CouldNotRun, UsageError
-from workbench.reports import Report, Status
-from workbench.shipping.change import Change
-from workbench.shipping.destination import MANIFEST_FORMAT, Destination, destination
-from workbench.shipping.neighbours import Neighbours, family_of
-from workbench.workers import pool, targeting
+from workbench.core.case import Case, Cases, parse_cases
+from workbench.core.declarations import FakeDevice
+from workbench.core.errors import CouldNotRun, UsageError
+from workbench.core.reports.promotion import PromotionData
+from workbench.core.targets import Target
+from workbench.jobs import target_choice
+from workbench.jobs.base import Job
+from workbench.jobs.promote.change import Change
+from workbench.jobs.promote.destination import MANIFEST_FORMAT, Destination, destination
+from workbench.jobs.promote.job import gather_facts
+from workbench.jobs.promote.neighbours import Neighbours, family_of
+from workbench.jobs.requests import CheckRequest
+from workbench.views import text
+from workbench.workers import pool
 from workbench.workers.output import Output
 
 _IMPORTS_WORKBENCH = re.compile(r"^\s*(import|from)\s+workbench\b", re.MULTILINE)
@@ -46,24 +50,11 @@ _OWN_LAYER = """\
 
 
 @dataclass(repr=False)
-class Promotion(Report):
-    """What would be written, and whether it has been."""
-
+class Promotion(PromotionData):
     check: CheckReport
-    diff: str = ""
-    paths: list[str] = field(default_factory=list)
-    reason: str = ""
-    is_written: bool = False
-    notes: list[str] = field(default_factory=list)  # What production loses by it.
-    covered: dict[str, Any] = field(default_factory=dict)  # The calls that the kernel will get.
-    chips: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._change: Change | None = None
-
-    @property
-    def status(self) -> Status:
-        return "passed" if self.is_written else "failed" if self.check.failure else "could_not_run"
 
     @property
     def is_ready(self) -> bool:
@@ -71,7 +62,7 @@ class Promotion(Report):
 
     def propose(self, change: Change) -> None:
         self._change, self.paths = change, list(map(str, change.files))
-        self.diff, self.reason = change.diff, change.obstacle()
+        self.diff, self.reason = change.diff, change.conflict()
         self.covered = change.manifest["covered"]
         self.chips = [chip["name"] for chip in change.manifest["chips"]]
 
@@ -82,9 +73,7 @@ class Promotion(Report):
             self.is_written = not self.reason
 
     def __str__(self) -> str:
-        from workbench.views.shipping import promotion_text
-
-        return promotion_text(self)
+        return text.promotion_text(self)
 
     __repr__ = __str__
 
@@ -97,7 +86,7 @@ def _encoded(snapshot: Snapshot) -> bytes:
 
 
 def _test(
-    home: Destination, layer: Layer, manifest: dict[str, Any], cases: tuple[Case, ...] | None
+    home: Destination, layer: OpRef, manifest: dict[str, Any], cases: tuple[Case, ...] | None
 ) -> bytes:
     stem, _, name = manifest["kernel"].partition(":")
     words = {"package": home.package, "stem": stem, "name": name}
@@ -132,7 +121,7 @@ def _as_shipped(snapshot: Snapshot, stem: str, home: Destination) -> Snapshot:
 
 
 def plan_promotion(
-    op: Candidate | Layer,
+    op: Candidate | OpRef,
     candidate: Candidate,
     *,
     into: str | None = None,
@@ -145,11 +134,11 @@ def plan_promotion(
     cancel: threading.Event | None = None,
 ) -> Promotion:
     """Runs the check and works out the change. Nothing is written until `.write()`."""
-    where, home = targeting.resolve(target), destination(into)
+    where, home = target_choice.resolve(target), destination(into)
     if where.name == "meta":
         raise UsageError("meta checks no values, so it cannot clear a kernel for production")
     try:
-        layer, snapshot = Layer.of(op, example, kwargs), freeze(candidate)
+        layer, snapshot = OpRef.of(op, example, kwargs), freeze(candidate)
     except CouldNotRun as reason:
         raise UsageError(str(reason)) from None
     stem, further = f"{layer.name}__{snapshot.name}__{family_of(where.name)}", parse_cases(cases)
@@ -157,7 +146,7 @@ def plan_promotion(
     shipped = {"kernel": kernel}
     if layer.reference:
         shipped["reference"] = _as_shipped(layer.reference, f"{layer.name}__reference", home)
-        layer = Layer(layer.name, shipped["reference"], layer.example)
+        layer = OpRef(layer.name, shipped["reference"], layer.example)
     options: dict[str, Any] = {"timeout": timeout, "on_result": on_result, "cancel": cancel}
     verdicts = []
     for chosen in [None, *([further] if further else [])]:
@@ -171,9 +160,7 @@ def plan_promotion(
     verdict = verdicts[0]
     passed = tuple(result.case for each in verdicts for result in each.with_status("passed"))
     request = CheckRequest(layer, kernel, cases=passed)
-    facts = pool.run(
-        pool.Job("workbench.shipping.facts:gather", where, request, output=Output(False))
-    )
+    facts = pool.run(Job(gather_facts, where, request, output=Output(False)))
     tests = {home.tests / f"{stem}.example": facts.pop("example")} if layer.reference else {}
     manifest = {
         "format": MANIFEST_FORMAT,
@@ -206,7 +193,7 @@ def _show(diff: str) -> bool:
 
 
 def promote(
-    op: Candidate | Layer,
+    op: Candidate | OpRef,
     candidate: Candidate,
     *,
     confirm: Callable[[str], bool] = _show,

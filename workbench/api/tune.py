@@ -5,23 +5,29 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from workbench.candidates.freezing import Candidate, freeze
-from workbench.cases.recipe import Case, Cases, parse_cases, parse_dtypes, several
-from workbench.checking.api import check
-from workbench.checking.request import Layer
-from workbench.devices.declarations import FakeDevice
-from workbench.devices.targets import Target
-from workbench.errors import CouldNotRun, UsageError
-from workbench.reports import Report, Status, to_plain
-from workbench.shipping.destination import destination
-from workbench.shipping.tables import add_winners
-from workbench.timing.request import BenchRequest, SweepRequest
-from workbench.timing.sharing import shares, timing_job
-from workbench.workers import pool, targeting
+from workbench.api.check import check
+from workbench.api.timing_jobs import shares
+from workbench.candidates.capture import Candidate, freeze
+from workbench.candidates.op_ref import OpRef
+from workbench.core.case import Case, Cases, parse_cases, parse_dtypes, several
+from workbench.core.declarations import FakeDevice
+from workbench.core.errors import CouldNotRun, UsageError
+from workbench.core.reports.base import to_plain
+from workbench.core.reports.tune import TuneData, Winner
+from workbench.core.targets import Target
+from workbench.jobs import target_choice
+from workbench.jobs.base import Job
+from workbench.jobs.promote.destination import destination
+from workbench.jobs.requests import BenchRequest, SweepRequest
+from workbench.jobs.tune.job import run_sweep
+from workbench.jobs.tune.tables import add_winners
+from workbench.views import text
+from workbench.workers import pool
+from workbench.workers.output import Output
 from workbench.workers.protocol import WorkerLost
 
 Setting = tuple[tuple[str, Any], ...]
@@ -31,37 +37,7 @@ _MOST_SETTINGS = 10_000
 _TOO_NOISY = "the timings were too noisy to call"
 
 
-@dataclass(frozen=True)
-class Winner:
-    case: Case
-    parameters: dict[str, Any]
-    seconds: float
-    slowest_seconds: float
-    hardware: str
-    dtypes: list[str]
-    sizes: tuple[int, ...]
-    is_noisy: bool = False  # The timings were too noisy to call, so it has won nothing.
-
-
-@dataclass(repr=False)
-class TuneReport(Report):
-    op: str
-    candidate: str
-    target: str
-    digest: str
-    planned: int
-    sound: list[dict[str, Any]] = field(default_factory=list)
-    dropped: dict[str, str] = field(default_factory=dict)  # A setting, and how it fails.
-    winners: list[Winner] = field(default_factory=list)
-    reason: str = ""
-    saved_to: str = ""
-    noisy: list[Case] = field(default_factory=list)  # Timed, but too noisy to have a winner.
-    awaits_promotion: bool = False  # The saved winners are for source that production lacks.
-
-    @property
-    def status(self) -> Status:
-        return "passed" if self.winners else "could_not_run" if self.sound else "failed"
-
+class TuneReport(TuneData):
     def save(self, into: str | None = None) -> Path:
         """Adds the winners to the table that production reads, in the package `into`."""
         if not (winners := [winner for winner in self.winners if not winner.is_noisy]):
@@ -74,9 +50,7 @@ class TuneReport(Report):
         return path
 
     def __str__(self) -> str:
-        from workbench.views.shipping import tune_text
-
-        return tune_text(self)
+        return text.tune_text(self)
 
     __repr__ = __str__
 
@@ -92,7 +66,7 @@ def _shuffled(space: Mapping[str, Sequence[Any]], count: int) -> Iterator[Settin
 
 
 def tune(
-    op: Candidate | Layer,
+    op: Candidate | OpRef,
     candidate: Candidate,
     space: Mapping[str, Any],
     *,
@@ -119,8 +93,8 @@ def tune(
         raise UsageError('give each parameter its values, as in {"block": [512, 1024]}')
     if not all(value is None or isinstance(value, int | float | str) for value in values):
         raise UsageError("a parameter's values must be numbers, strings, booleans or None")
-    start, where = time.monotonic(), targeting.resolve(target, cluster)
-    layer, snapshot = Layer.of(op, example, kwargs), freeze(candidate)
+    start, where = time.monotonic(), target_choice.resolve(target, cluster)
+    layer, snapshot = OpRef.of(op, example, kwargs), freeze(candidate)
     if layer.world_size:
         raise UsageError(f"{layer.name} is a collective, which cannot be tuned")
     report = TuneReport(layer.name, snapshot.name, where.name, snapshot.source_digest, count)
@@ -131,7 +105,7 @@ def tune(
         verdict = check(layer, replace(snapshot, parameters=setting), target=where, **options)
         with lock:
             if verdict.passed:
-                report.sound.append(dict(setting))
+                report.valid_configs.append(dict(setting))
             else:
                 why = verdict.failure.first.detail if verdict.failure else verdict.reason
                 report.dropped[" ".join(f"{n}={v}" for n, v in setting)] = why.splitlines()[0]
@@ -139,8 +113,10 @@ def tune(
 
     settings = _until(start + _CHECKING_SHARE * budget, _shuffled(space, count))
     pool.fan_out(where, try_setting, settings, cancel)
-    if where.is_fake or not report.sound:
-        report.reason = "a fake target has no timings" if report.sound else "no setting passed"
+    if where.is_fake or not report.valid_configs:
+        report.reason = (
+            "a fake target has no timings" if report.valid_configs else "no setting passed"
+        )
         return report
     request = BenchRequest(
         layer,
@@ -153,7 +129,7 @@ def tune(
         timeout,
     )
     try:
-        timed = _winners(report.sound, request, where, start + budget, cancel)
+        timed = _winners(report.valid_configs, request, where, start + budget, cancel)
         report.winners = [winner for winner in timed if not winner.is_noisy]
         report.noisy = [winner.case for winner in timed if winner.is_noisy]
         if report.noisy:
@@ -175,19 +151,19 @@ def _until(deadline: float, items: Iterable[Item]) -> Iterator[Item]:
 
 
 def _winners(
-    sound: list[dict[str, Any]],
+    valid_configs: list[dict[str, Any]],
     request: BenchRequest,
     where: Target,
     deadline: float,
     cancel: threading.Event | None,
 ) -> list[Winner]:
-    settings = tuple(tuple(setting.items()) for setting in sound)
+    settings = tuple(tuple(setting.items()) for setting in valid_configs)
     requests = shares(request, where, cancel)
     by_share: list[dict[Case, Winner]] = [{} for _ in requests]
 
     def sweep(index: int, cancel: threading.Event | None) -> None:
-        job = timing_job("workbench.timing.sweep:run", where, requests[index], cancel)
-        job.request = SweepRequest(requests[index], settings, deadline - time.monotonic())
+        share = SweepRequest(requests[index], settings, deadline - time.monotonic())
+        job = Job(run_sweep, where, share, request.timeout, cancel=cancel, output=Output(False))
         job.on_event = lambda winner: by_share[index].update({winner.case: winner})
         pool.run(job)
 

@@ -18,8 +18,8 @@ from functools import reduce
 from typing import Any
 
 from workbench.candidates import pickling
-from workbench.candidates.loading import module_of
-from workbench.candidates.reach import innermost_function
+from workbench.candidates.dependencies import innermost_function
+from workbench.candidates.loader import module_of
 from workbench.candidates.snapshot import Attribute, Snapshot
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)

@@ -9,11 +9,11 @@ from typing import Any
 
 from workbench.candidates import cells, pickling
 from workbench.candidates.attributes import with_attributes, words_of
+from workbench.candidates.dependencies import Dependencies, NoSource, innermost_function
 from workbench.candidates.local_files import imported_files, read_source
-from workbench.candidates.reach import NoSource, Reach, innermost_function
 from workbench.candidates.snapshot import Chunk, Snapshot
-from workbench.errors import CouldNotRun
-from workbench.tracebacks import is_users_file
+from workbench.core.errors import CouldNotRun
+from workbench.core.tracebacks import is_users_file
 
 Candidate = Callable[..., Any] | str | Snapshot
 PRODUCTION = "production"  # The public function, with its own choice of implementation.
@@ -46,28 +46,28 @@ def freeze(candidate: Candidate) -> Snapshot:
         path = function.__code__.co_filename
         if is_users_file(path):
             try:
-                reach = Reach(function.__globals__)
-                reach.add_name(name)
-                return from_reach(name, reach)
+                dependencies = Dependencies(function.__globals__)
+                dependencies.add_name(name)
+                return from_dependencies(name, dependencies)
             except NoSource:
                 pass
     return freeze_value(candidate, name_of(candidate))
 
 
-def from_reach(name: str, reach: Reach) -> Snapshot:
-    chunks, search_path = reach.all_chunks(), _search_path()
-    package = reach.namespace.get("__package__") or ""
+def from_dependencies(name: str, dependencies: Dependencies) -> Snapshot:
+    chunks, search_path = dependencies.all_chunks(), _search_path()
+    package = dependencies.namespace.get("__package__") or ""
     text = "\n".join(chunk.text for chunk in chunks)
     imported = imported_files(text, package, search_path)
     snapshot = Snapshot(
         name,
         chunks=chunks,
-        files=imported | reach.files,
+        files=imported | dependencies.files,
         search_path=_users_folders(search_path),
         module=f"{package}.__candidate__".lstrip("."),
-        path=reach.namespace.get("__file__"),
+        path=dependencies.namespace.get("__file__"),
     )
-    return with_attributes(snapshot, imported, words_of(text), reach.namespace)
+    return with_attributes(snapshot, imported, words_of(text), dependencies.namespace)
 
 
 def freeze_value(value: Any, name: str) -> Snapshot:

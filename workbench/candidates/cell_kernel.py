@@ -5,11 +5,11 @@ import symtable
 from typing import Any
 
 from workbench.candidates import cells
+from workbench.candidates.capture import freeze, freeze_value, from_dependencies
+from workbench.candidates.dependencies import Dependencies, NoSource
 from workbench.candidates.fingerprint import fingerprint
-from workbench.candidates.freezing import freeze, freeze_value, from_reach
-from workbench.candidates.reach import NoSource, Reach
 from workbench.candidates.snapshot import Chunk, Snapshot
-from workbench.errors import CouldNotRun
+from workbench.core.errors import CouldNotRun
 
 _UNBOUND: Any = object()
 
@@ -67,19 +67,19 @@ class CellKernel:
         function = self._bound[self.name]
         if changed and callable(function):
             return freeze(function)
-        reach = Reach(self.namespace)
-        reach.files[self._chunk.filename] = "\n" * (self._chunk.line - 1) + self._chunk.text
+        dependencies = Dependencies(self.namespace)
+        dependencies.files[self._chunk.filename] = "\n" * (self._chunk.line - 1) + self._chunk.text
         try:
-            reach.add_chunk(self._chunk)
+            dependencies.add_chunk(self._chunk)
         except (SyntaxError, NoSource):
             if callable(function):
                 return freeze_value(function, self.name)
-            reach.chunks.append(self._chunk)
+            dependencies.chunks.append(self._chunk)
         for name in changed:  # The cell runs only in a worker, so these follow it there.
             try:
-                reach.add_name(name)
+                dependencies.add_name(name)
             except NoSource:
                 raise CouldNotRun(
                     f"{name} has changed; run the cell of {self.name} again"
                 ) from None
-        return from_reach(self.name, reach)
+        return from_dependencies(self.name, dependencies)

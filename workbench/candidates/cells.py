@@ -1,12 +1,26 @@
 """The kernels written in `%%kernel` cells, and who wants to hear that a cell has run."""
 
 import weakref
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from workbench.candidates.snapshot import Snapshot
 
-if TYPE_CHECKING:
-    from workbench.candidates.cell_kernel import CellKernel
+
+@runtime_checkable
+class Kernel(Protocol):
+    """What is asked of a `CellKernel`, which itself reads this registry."""
+
+    name: str
+    op: str | None
+    namespace: dict[str, Any]
+    cell_id: Any
+    withdrawn: str
+
+    def is_for(self, op: str | None) -> bool: ...
+
+    def binds(self, name: str, value: Any) -> bool: ...
+
+    def freeze(self) -> Snapshot: ...
 
 
 class Listener(Protocol):
@@ -14,16 +28,16 @@ class Listener(Protocol):
     def op(self) -> str | None:
         """The name of the layer that it checks, if it checks one."""
 
-    def on_kernel(self, kernel: "CellKernel") -> None: ...
+    def on_kernel(self, kernel: Kernel) -> None: ...
 
     def catch_up(self) -> None: ...
 
 
-kernels: "dict[tuple[str, str | None], CellKernel]" = {}  # By name and op. The newest is last.
+kernels: dict[tuple[str, str | None], Kernel] = {}  # By name and op. The newest is last.
 listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 
-def find(name: str, op: str | None = None) -> "CellKernel | None":
+def find(name: str, op: str | None = None) -> Kernel | None:
     found = (k for k in reversed([*kernels.values()]) if k.name == name and k.is_for(op))
     return next(found, None)
 
@@ -33,7 +47,7 @@ def latest(name: str) -> Snapshot | None:
     return kernel.freeze() if (kernel := find(name)) else None
 
 
-def publish(kernel: "CellKernel") -> None:
+def publish(kernel: Kernel) -> None:
     kernels.pop((kernel.name, kernel.op), None)
     kernels[kernel.name, kernel.op] = kernel
     for listener in [*listeners]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.candidates.snapshot import Chunk
-from workbench.tracebacks import is_users_file
+from workbench.core.tracebacks import is_users_file
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 # Where torch.compile, Triton, Numba and torch.library keep the function that they decorate.
@@ -72,7 +72,7 @@ def _literal(value: Any) -> tuple[str, str]:
     raise NoSource
 
 
-class Reach:
+class Dependencies:
     """Collects chunks in an order that can be run: each after those it needs."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:

@@ -16,8 +16,8 @@ from typing import Any
 import cloudpickle
 
 from workbench.candidates.snapshot import Snapshot
-from workbench.errors import CouldNotRun
-from workbench.tracebacks import describe, is_users_file
+from workbench.core.errors import CouldNotRun
+from workbench.core.tracebacks import describe, is_users_file
 
 _frozen: dict[str, str] = {}
 _modules: dict[Any, types.ModuleType] = {}  # A file that two snapshots name runs once.
@@ -93,8 +93,8 @@ def load(snapshot: Snapshot) -> Any:
     if not callable(namespace.get(snapshot.name)):
         functions = [name for name, value in namespace.items() if inspect.isfunction(value)]
         close = difflib.get_close_matches(snapshot.name, functions, n=5, cutoff=0)
-        mend = f"it has {', '.join(close)}" if close else "it defines none"
-        raise CouldNotRun(f"{snapshot.path} has no function {snapshot.name!r}; {mend}")
+        fix = f"it has {', '.join(close)}" if close else "it defines none"
+        raise CouldNotRun(f"{snapshot.path} has no function {snapshot.name!r}; {fix}")
     return namespace[snapshot.name]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from importlib.util import resolve_name
 
-from workbench.tracebacks import is_users_file
+from workbench.core.tracebacks import is_users_file
 
 
 def read_source(path: str) -> str:

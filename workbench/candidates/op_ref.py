@@ -1,14 +1,12 @@
-"""What a caller asks of a worker, as plain data. Nothing here imports torch."""
+"""The op that a candidate implements, in a form that can be sent to a worker."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from workbench.candidates.freezing import Candidate, freeze, freeze_value, name_of
+from workbench.candidates.capture import Candidate, freeze, freeze_value, name_of
 from workbench.candidates.snapshot import Snapshot
-from workbench.cases.recipe import Case
-from workbench.errors import UsageError
-from workbench.workers.job import DEFAULT_TIMEOUT
+from workbench.core.errors import UsageError
 
 _COLLECTIVES = ("all_reduce",)
 _WORLD_SIZES = range(2, 65)
@@ -25,7 +23,7 @@ def as_arguments(
 
 
 @dataclass(frozen=True)
-class Layer:
+class OpRef:
     """One of our ops by name, or a user's reference with an example call."""
 
     name: str
@@ -36,11 +34,11 @@ class Layer:
     @classmethod
     def of(
         cls,
-        op: "Candidate | Layer",
+        op: "Candidate | OpRef",
         example: Any = None,
         kwargs: Mapping[str, Any] | None = None,
         world_size: int | None = None,
-    ) -> "Layer":
+    ) -> "OpRef":
         layer = cls._named(op, example, kwargs)
         if layer.reference or layer.name not in _COLLECTIVES:
             if world_size is not None:
@@ -55,9 +53,9 @@ class Layer:
 
     @classmethod
     def _named(
-        cls, op: "Candidate | Layer", example: Any, kwargs: Mapping[str, Any] | None
-    ) -> "Layer":
-        if isinstance(op, Layer):
+        cls, op: "Candidate | OpRef", example: Any, kwargs: Mapping[str, Any] | None
+    ) -> "OpRef":
+        if isinstance(op, OpRef):
             return op
         if example is None and kwargs is None:
             if isinstance(op, str) and ":" not in op:
@@ -74,26 +72,3 @@ class Layer:
         elif not isinstance(example, Snapshot):
             example = freeze_value(as_arguments(example, kwargs), "the example")
         return cls(reference.name, reference, example)
-
-
-@dataclass(frozen=True)
-class CheckRequest:
-    layer: Layer
-    candidate: Snapshot
-    cases: tuple[Case, ...] | None = None
-    dtypes: tuple[str, ...] | None = None
-    seed: int = 0
-    backward: bool = False
-    exhaustive: bool = False
-    keep_going: bool = False
-    program: tuple[int, ...] | None = None  # To debug.
-    compile: bool = False
-    timeout: float = DEFAULT_TIMEOUT  # For a job that watches over ranks of its own.
-
-    def restriction(self, all_dtypes: Iterable[str]) -> str:
-        """What it leaves out of a full check, in words."""
-        if self.cases is not None:
-            return "chosen cases only"
-        if self.dtypes and not set(all_dtypes) <= set(self.dtypes):
-            return f"{' and '.join(self.dtypes)} only"
-        return ""

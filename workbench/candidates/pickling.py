@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from workbench.candidates.reach import innermost_function
-from workbench.tracebacks import is_users_file
+from workbench.candidates.dependencies import innermost_function
+from workbench.core.tracebacks import is_users_file
 
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.candidates.freezing import freeze
+from workbench.candidates.capture import freeze
 from workbench.candidates.local_files import imported_files
 from workbench.candidates.snapshot import Snapshot
-from workbench.errors import UsageError
-from workbench.tracebacks import is_users_file
+from workbench.core.errors import UsageError
+from workbench.core.tracebacks import is_users_file
 
 
 def _git(folder: Path, *words: str, otherwise: str) -> bytes:

@@ -17,13 +17,13 @@ from layerops.dispatch.binding import Parameters
 from layerops.dispatch.limits import limits_of
 from layerops.spec import ROWS, WIDTH, Dim
 from workbench.cases import scalars, values
+from workbench.cases.input_factory import CaseInputFactory, Inputs, Role
 from workbench.cases.layouts import same_bits
-from workbench.cases.maker import CaseMaker, Inputs, Role
 from workbench.cases.plan import small_usual
 from workbench.cases.problem import Arguments, Function, Problem, keywords_of, signature_of
-from workbench.cases.recipe import DTYPES, EXAMPLE, Case, dtype_name, setting_name
 from workbench.cases.variations import Outcome, Settings, Variations, outcome_of
-from workbench.errors import UsageError
+from workbench.core.case import DTYPES, EXAMPLE, Case, dtype_name, setting_name
+from workbench.core.errors import UsageError
 
 _STATE = "self."
 _INNER_EDGES = (1, 2, 3, 8, 17, 33, 64, 129, 1025)
@@ -255,11 +255,11 @@ class ExampleProblem(Problem):
         return 2 * sum(math.prod(self._shape(name, case)) for name in self._axes)
 
     def build(self, case: Case) -> Inputs:
-        maker = CaseMaker(case)
+        maker = CaseInputFactory(case)
         made = {name: self._tensor(name, role, maker) for name, role in self._roles.items()}
         return Inputs(self._example | made | self._values(dict(case.settings)), self._roles)
 
-    def _tensor(self, name: str, role: Role, maker: CaseMaker) -> Tensor:
+    def _tensor(self, name: str, role: Role, maker: CaseInputFactory) -> Tensor:
         source, case = self._example[name], maker.case
         shape = self._shape(name, case)
         dtype = maker.dtype if source.dtype == self._dtype else source.dtype

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.cases import values
-from workbench.cases.recipe import Case
+from workbench.core.case import Case
 
 Role = Literal["activation", "weight", "table", "gradient"]
 
@@ -35,7 +35,7 @@ def _spread(rows: int, dims: int) -> tuple[int, ...]:
     return factor, *_spread(rows // factor, dims - 1)
 
 
-class CaseMaker:
+class CaseInputFactory:
     def __init__(self, case: Case) -> None:
         self.case = case
         self.dtype: torch.dtype = getattr(torch, case.dtype)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workbench.cases.maker import Inputs
+from workbench.cases.input_factory import Inputs
 
 _GUARD = 64
 _FAR = 2**31
@@ -65,30 +65,32 @@ def _strides(shape: torch.Size, layout: str, ordinal: int) -> list[int]:
     return strides
 
 
-def _untouched(count: int, dtype: torch.dtype, place: torch.device) -> Tensor:
+def _untouched(count: int, dtype: torch.dtype, torch_device: torch.device) -> Tensor:
     try:
-        if place.type != "cpu":
-            return torch.empty(count, dtype=dtype, device=place)
+        if torch_device.type != "cpu":
+            return torch.empty(count, dtype=dtype, device=torch_device)
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
         return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, flags), dtype=dtype)
     except (OSError, torch.OutOfMemoryError):
         raise CannotAllocate(f"cannot allocate {count * dtype.itemsize / 2**30:.0f} GB") from None
 
 
-class Placed:
+class GuardedTensor:
     """One argument, and what it takes to see whether a call touched it or its surroundings."""
 
-    def __init__(self, source: Tensor, layout: str, ordinal: int, place: torch.device) -> None:
+    def __init__(
+        self, source: Tensor, layout: str, ordinal: int, torch_device: torch.device
+    ) -> None:
         strides = _strides(source.shape, layout, ordinal)
         self._geometry = (source.shape, tuple(strides), _GUARD + (layout == "unaligned"))
         span = sum(max(size - 1, 0) * stride for size, stride in zip(source.shape, strides))
-        self._is_guarded = layout != "far_apart" and place.type != "meta"
+        self._is_guarded = layout != "far_apart" and torch_device.type != "meta"
         count = span + 2 * _GUARD + 2
         if self._is_guarded:
             filler = math.nan if source.is_floating_point() or source.is_complex() else 85
-            self._buffer = torch.full((count,), filler, dtype=source.dtype, device=place)
+            self._buffer = torch.full((count,), filler, dtype=source.dtype, device=torch_device)
         else:
-            self._buffer = _untouched(count, source.dtype, place)
+            self._buffer = _untouched(count, source.dtype, torch_device)
         self.tensor = self._within(self._buffer).detach()
         self.fill(source)
 
@@ -118,7 +120,7 @@ class Placed:
 @dataclass
 class PlacedInputs:
     inputs: Inputs
-    parts: dict[str, Placed]
+    parts: dict[str, GuardedTensor]
 
     def refill(self, inputs: Inputs) -> None:
         for name, part in self.parts.items():
@@ -126,7 +128,7 @@ class PlacedInputs:
 
 
 def place_inputs(
-    inputs: Inputs, layout: str, place: torch.device, written: Collection[str] = ()
+    inputs: Inputs, layout: str, torch_device: torch.device, written: Collection[str] = ()
 ) -> PlacedInputs:
     """Weights and tables stay packed, unless the layout is `mixed`."""
     parts = {}
@@ -136,7 +138,7 @@ def place_inputs(
             own = "strided" if source.ndim == 1 else _MIXED[ordinal % len(_MIXED)]
         elif role in ("weight", "table") or (layout == "broadcast" and name in written):
             own = "contiguous"
-        parts[name] = Placed(source, own, ordinal, place)
+        parts[name] = GuardedTensor(source, own, ordinal, torch_device)
     return PlacedInputs(inputs.replaced({n: part.tensor for n, part in parts.items()}), parts)
 
 

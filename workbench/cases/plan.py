@@ -7,7 +7,7 @@ from typing import Any
 
 from layerops.spec import Dim
 from workbench.cases.problem import Problem
-from workbench.cases.recipe import EXAMPLE, LAYOUTS, VALUES, WEIGHTS, Case
+from workbench.core.case import EXAMPLE, LAYOUTS, VALUES, WEIGHTS, Case
 
 # In elements read and written. A small case runs in every dtype, and a huge one in just one.
 _SMALL, _BUDGET, _HUGE = 100_000, 300_000, 1_200_000
@@ -141,9 +141,9 @@ def small_usual(problem: Problem) -> Case:
 
 
 def plan(
-    problem: Problem, dtypes: Sequence[str], seed: int, has_values: bool, is_frugal: bool
+    problem: Problem, dtypes: Sequence[str], seed: int, has_values: bool, quick: bool
 ) -> list[Case]:
-    """`is_frugal` keeps the very longest sizes to one dtype: each takes seconds to compile."""
+    """`quick` keeps the very longest sizes to one dtype: each takes seconds to compile."""
     planner = _Planner(problem, dtypes, seed)
     first = [c.changed(dtype=dtype) for c in planner.at_usual_size() for dtype in dtypes]
     if problem.is_example and problem.dtypes[0] in dtypes:
@@ -152,7 +152,7 @@ def plan(
     rest += itertools.islice(planner.drawn(), _RANDOM_CASES)
     rest.append(planner.large(2 * _HUGE if has_values else 2**40))
     rest += planner.switched()
-    if is_frugal:
+    if quick:
         inner = [name for name, dim in problem.dims.items() if not dim.is_batch]
         dtype = dtypes[seed % len(dtypes) - 2 if len(dtypes) > 1 else 0]
         rest = [

@@ -14,8 +14,8 @@ from torch import Tensor
 from layerops.dispatch.limits import limits_of
 from layerops.dispatch.op import Op, written_positions
 from layerops.spec import Dim
-from workbench.cases.maker import CaseMaker, Inputs
-from workbench.cases.recipe import (
+from workbench.cases.input_factory import CaseInputFactory, Inputs
+from workbench.core.case import (
     DTYPES,
     EXAMPLE,
     GPU_MODES,
@@ -25,7 +25,7 @@ from workbench.cases.recipe import (
     WEIGHTS,
     Case,
 )
-from workbench.errors import UsageError
+from workbench.core.errors import UsageError
 
 Function = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -155,7 +155,7 @@ class OpProblem(Problem):
         self._names = list(op.signature.parameters)
 
     def build(self, case: Case) -> Inputs:
-        maker = CaseMaker(case)
+        maker = CaseInputFactory(case)
         values = dict(zip(self._names, self.spec.inputs(maker, **dict(case.settings))))
         return Inputs(
             values, {n: maker.role_of(v) for n, v in values.items() if isinstance(v, Tensor)}

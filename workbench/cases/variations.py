@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.cases.input_factory import Inputs
 from workbench.cases.layouts import same_bits
-from workbench.cases.maker import Inputs
+from workbench.cases.outputs import named_outputs
 from workbench.cases.problem import Problem
-from workbench.checking.calling import named_outputs
 
 Settings = dict[str, Any]
 _MOST_COMBINATIONS = 8  # Of flags, integers and strings, beside each by itself.

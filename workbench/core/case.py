@@ -1,4 +1,4 @@
-"""A case: the short recipe from which a worker builds the same inputs every time."""
+"""A case: the short description from which a worker builds the same inputs every time."""
 
 import ast
 import contextlib
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.errors import UsageError
+from workbench.core.errors import UsageError
 
 VALUES = ("normal", "tiny", "wide", "offset", "outlier", "opposed", "zeros", "nan", "real")
 WEIGHTS = ("usual", "small", "signed")

@@ -32,3 +32,16 @@ CHIPS = {
         Chip("gfx942", "rocm", "MI300X", (9, 4), 64, 304, 64 * 1024, 192, 5.3e12, 163e12, 1307e12),
     )
 }
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    """One real compilation for a fake GPU's chip."""
+
+    name: str
+    variant: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    warps: int
+    ir: dict[str, str]

@@ -7,9 +7,9 @@ class UsageError(ValueError):
 
 class MissingExtra(ModuleNotFoundError):
     def __init__(self, wanted: str, cause: ModuleNotFoundError) -> None:
-        mend = "`workbench doctor` shows how to add it"
+        fix = "`workbench doctor` shows how to add it"
         super().__init__(
-            f"{wanted} needs {cause.name}, which is not installed; {mend}", name=cause.name
+            f"{wanted} needs {cause.name}, which is not installed; {fix}", name=cause.name
         )
 
 

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from workbench.errors import MissingExtra
+from workbench.core.errors import MissingExtra
 
 
 def on_first_use(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:

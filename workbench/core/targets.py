@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass
 
-from workbench.devices.chips import CHIPS, Chip
-from workbench.devices.declarations import FakeDevice, declared
-from workbench.errors import UsageError
+from workbench.core.chips import CHIPS, Chip
+from workbench.core.declarations import FakeDevice, declared
+from workbench.core.errors import UsageError
 
 
 @dataclass(frozen=True)

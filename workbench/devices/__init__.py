@@ -1,1 +1,1 @@
-"""Real and fake devices: what each is, and its emulation."""
+"""Real and fake devices, as a job sees them."""

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.core.errors import CouldNotRun, KernelFault
+from workbench.core.targets import Target
 from workbench.devices.device import Device
-from workbench.devices.gpu import driver, frontend
-from workbench.devices.gpu.launch import Launch
-from workbench.devices.gpu.lowering import Lowering
-from workbench.devices.targets import Target
-from workbench.errors import CouldNotRun, KernelFault
+from workbench.fakegpu.triton import driver, frontend
+from workbench.fakegpu.triton.launch import Launch
+from workbench.fakegpu.triton.lowering import Lowering
 
 _MOST_BYTES = 2**20  # In one argument's storage. A larger launch only runs on the device.
 
@@ -27,9 +27,9 @@ class _TooLarge(Exception):
 
 class AuditedGpu(Device):
     def __init__(
-        self, target: Target, place: torch.device, still_working: Callable[[], None]
+        self, target: Target, torch_device: torch.device, still_working: Callable[[], None]
     ) -> None:
-        super().__init__(target, place)
+        super().__init__(target, torch_device)
         self._still_working = still_working
         self._audited: set[int] | None = None
         driver.before_real_launches(self._audit)
@@ -54,7 +54,9 @@ class AuditedGpu(Device):
             with torch._C._DisableTorchDispatch():
                 copies = _on_the_host(tuple(values), {})
             lowering = Lowering.of(bool(torch.version.hip), compiled.options)
-            frontend.emulate(Launch(self, grid, self._still_working, lowering), *compiled, copies)
+            frontend.emulate(
+                Launch(self.context, grid, self._still_working, lowering), *compiled, copies
+            )
         except _TooLarge:
             pass
         except KernelFault as fault:

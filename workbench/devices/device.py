@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from layerops.dispatch.hardware import hardware_name
-from workbench.checking.report import Observations
-from workbench.devices.swallowing import RaisedErrors
-from workbench.devices.targets import Target
-from workbench.errors import CouldNotRun
-from workbench.tracebacks import describe, headline
+from workbench.core.chips import CompiledKernel
+from workbench.core.errors import CouldNotRun
+from workbench.core.reports.check import Observations
+from workbench.core.targets import Target
+from workbench.core.tracebacks import describe, headline
+from workbench.fakegpu.context import Context, Debugging
+from workbench.fakegpu.raised_errors import RaisedErrors
 
 NEEDS_GPU = re.compile(
     "0 active drivers|not compiled with CUDA|no NVIDIA driver|No (CUDA|HIP) GPUs"
@@ -25,47 +27,50 @@ NEEDS_GPU = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Debugging:
-    """Which program's `print` and `breakpoint()` are live."""
-
-    program: tuple[int, ...]
-
-
 @dataclass(eq=False)
 class Device:
     target: Target
-    place: torch.device  # Where tensors really live.
+    torch_device: torch.device  # Where tensors really live.
     observations: Observations = field(default_factory=Observations)
-    exhaustive: bool = False
-    debugging: Debugging | None = None
-    config: int = 0  # Which of an autotuned kernel's configurations runs,
-    config_count: int = 1  # and how many of them the candidate has shown.
 
     has_values = True
 
     def __post_init__(self) -> None:
         self.errors = RaisedErrors(self.explain)
+        self.context = Context(self.target.name, self.errors, listener=self)
+
+    def note(self, text: str) -> None:
+        self.observations.note(text)
+
+    def on_compiled(self, kernel: CompiledKernel) -> None:
+        self.observations.kernels.append(kernel)
+
+    def on_programs(self, count: int) -> None:
+        self.observations.programs += count
+
+    def on_mocked_call(self, name: str) -> None:
+        calls = self.observations.mocked_calls
+        calls[name] = calls.get(name, 0) + 1
 
     def describe(self) -> str:
-        threads = f", {torch.get_num_threads()} threads" if self.place.type == "cpu" else ""
-        return hardware_name(self.place) + threads
+        threads = f", {torch.get_num_threads()} threads" if self.torch_device.type == "cpu" else ""
+        return hardware_name(self.torch_device) + threads
 
     @property
     def kind(self) -> str:
         """The device type that the candidate sees."""
-        return self.place.type
+        return self.torch_device.type
 
     def start_job(self, exhaustive: bool = False, debugging: Debugging | None = None) -> None:
         self.observations = Observations()
-        self.exhaustive, self.debugging = exhaustive, debugging
-        self.config, self.config_count = 0, 1
+        self.context.exhaustive, self.context.debugging = exhaustive, debugging
+        self.context.config, self.context.config_count = 0, 1
 
     def lacks(self, dtype: torch.dtype) -> bool:
         return False
 
     def holds(self, tensor: Tensor) -> bool:
-        return tensor.device.type == self.place.type
+        return tensor.device.type == self.torch_device.type
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -80,14 +85,16 @@ class Device:
 
     def release_memory(self) -> None:
         """torch would keep what it has once allocated from the user's own process."""
-        if self.place.type == "cuda":
+        if self.torch_device.type == "cuda":
             with contextlib.suppress(RuntimeError):  # After an illegal access.
                 torch.cuda.empty_cache()
 
     @property
-    def reference_place(self) -> torch.device:
-        """The truth needs float64, which few accelerators have."""
-        return self.place if self.place.type in ("cuda", "meta") else torch.device("cpu")
+    def reference_device(self) -> torch.device:
+        """Where the fp64 reference runs. Few accelerators have float64."""
+        return (
+            self.torch_device if self.torch_device.type in ("cuda", "meta") else torch.device("cpu")
+        )
 
     def for_reference(self) -> contextlib.AbstractContextManager[object]:
         """Surrounds a user's reference."""
@@ -101,15 +108,15 @@ class Device:
         """An error that comes from this machine or target says nothing about the candidate."""
         if isinstance(error, ImportError):
             raise CouldNotRun(f"it needs a package that is missing here: {describe(error)}")
-        if self.place.type != "cuda" and NEEDS_GPU.search(str(error)):
+        if self.torch_device.type != "cuda" and NEEDS_GPU.search(str(error)):
             raise CouldNotRun(
                 f"it needs a GPU, and the target is {self.target.name}; "
                 f"use the target 'cuda', or 'fake:cuda' without one ({headline(error)})"
             )
 
     def synchronize(self) -> None:
-        if self.place.type not in ("cpu", "meta"):
-            torch.accelerator.synchronize(self.place)
+        if self.torch_device.type not in ("cpu", "meta"):
+            torch.accelerator.synchronize(self.torch_device)
 
     def is_healthy(self) -> bool:
         """After an illegal access, a GPU refuses all work until its process ends."""

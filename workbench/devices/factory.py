@@ -1,26 +1,26 @@
 """Turns a target into a device, inside the worker."""
 
 import contextlib
+from collections.abc import Callable
 from importlib.util import find_spec
 from subprocess import CalledProcessError
 
 import torch
 
+from workbench.core.errors import UsageError
+from workbench.core.targets import Target, fake_names, unknown_target
 from workbench.devices import triton_package
 from workbench.devices.device import Device
-from workbench.devices.targets import Target, fake_names, unknown_target
-from workbench.errors import UsageError
-from workbench.workers.channel import Channel
 
 
-def best_real_target(*_: object) -> str:
+def best_real_target() -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return "cpu"
     return "rocm" if torch.version.hip else accelerator.type
 
 
-def _open_real(target: Target, channel: Channel) -> Device:
+def _open_real(target: Target, still_working: Callable[[], None]) -> Device:
     family, _, index = target.name.partition(":")
     fake = f"fake:{family}"
     if family not in ("cpu", best_real_target()):
@@ -40,37 +40,37 @@ def _open_real(target: Target, channel: Channel) -> Device:
         return Device(target, torch.device("cpu"))
     if int(index or 0) >= (count := torch.accelerator.device_count()):
         raise UsageError(f"there is no {target.name}; this machine has {count} {family} devices")
-    place = torch.device("cuda" if family == "rocm" else family, int(index or 0))
-    if place.type == "cuda":
-        torch.accelerator.set_device_index(place.index)
-    if place.type == "cuda" and find_spec("triton"):
-        from workbench.devices.gpu.audit import AuditedGpu
+    torch_device = torch.device("cuda" if family == "rocm" else family, int(index or 0))
+    if torch_device.type == "cuda":
+        torch.accelerator.set_device_index(torch_device.index)
+    if torch_device.type == "cuda" and find_spec("triton"):
+        from workbench.devices.audit import AuditedGpu
 
         # With no C compiler Triton cannot start, but other kernels can still be checked.
         with contextlib.suppress(RuntimeError, CalledProcessError):
-            return AuditedGpu(target, place, channel.still_working)
-    return Device(target, place)
+            return AuditedGpu(target, torch_device, still_working)
+    return Device(target, torch_device)
 
 
-def open_device(target: Target, channel: Channel) -> Device:
+def open_device(target: Target, still_working: Callable[[], None]) -> Device:
     if target.chip:
         if not find_spec("triton"):
-            raise UsageError(f"{target.name} needs Triton: {triton_package.mend()}")
-        from workbench.devices.gpu.device import FakeGpu
+            raise UsageError(f"{target.name} needs Triton: {triton_package.fix()}")
+        from workbench.devices.fake_gpu import FakeGpu
 
-        return FakeGpu(target, target.chip, channel.still_working)
+        return FakeGpu(target, target.chip, still_working)
     if target.declaration:
-        from workbench.devices.vendor import VendorDevice
+        from workbench.devices.fake import VendorDevice
 
         return VendorDevice(target, target.declaration)
     if target.name == "meta":
         from workbench.devices.meta import MetaDevice
 
         return MetaDevice(target)
-    return _open_real(target, channel)
+    return _open_real(target, still_working)
 
 
 def select(device: Device) -> None:
     """In a process that will run kernels. Some devices can be held by only one at a time."""
-    if device.place.type not in ("cpu", "meta"):
-        torch.accelerator.set_device_index(device.place.index)
+    if device.torch_device.type not in ("cpu", "meta"):
+        torch.accelerator.set_device_index(device.torch_device.index)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from workbench.core.errors import CouldNotRun
+from workbench.core.targets import Target
+from workbench.core.tracebacks import describe, users_line
 from workbench.devices.device import Device
-from workbench.devices.swallowing import RaisedErrors
-from workbench.devices.targets import Target
-from workbench.errors import CouldNotRun
-from workbench.tracebacks import describe, users_line
+from workbench.fakegpu.raised_errors import RaisedErrors
 
 _NEEDS_VALUES = re.compile("meta tensor|meta device type|Meta kernel|data-independent|Meta tensors")
 

@@ -13,7 +13,7 @@ def installed() -> dict[str, str]:
     return {name: version(name) for name in sorted(packages_distributions().get("triton", ()))}
 
 
-def mend() -> str:
+def fix() -> str:
     """The command that leaves one Triton: torch's own, or any if torch brings none."""
     if sys.platform != "linux":
         return "use Linux, or --cluster"

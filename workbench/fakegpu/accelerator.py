@@ -13,11 +13,9 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import _get_current_function_mode_stack
 
-from workbench.devices.device import NEEDS_GPU, Device
-from workbench.devices.placement import Placement, is_on_host, on_host
-from workbench.devices.targets import Target
-from workbench.errors import CouldNotRun
-from workbench.tracebacks import describe
+from workbench.core.errors import CouldNotRun
+from workbench.fakegpu.context import Context
+from workbench.fakegpu.device_mode import FakeDeviceMode, is_on_host, on_host
 
 Patch = tuple[Any, str, Any]
 
@@ -59,10 +57,10 @@ def _is_torchs_own() -> bool:
     return next(importing, "").startswith("torch.")
 
 
-class FakeAccelerator(Device):
-    def __init__(self, target: Target, kind: str) -> None:
-        super().__init__(target, torch.device("cpu"))
-        self._placement = Placement(kind, self.admit, self.errors)
+class FakeAccelerator:
+    def __init__(self, context: Context, kind: str) -> None:
+        self.context = context
+        self._mode = FakeDeviceMode(kind, self.admit, self.context.errors)
         self._is_running = False
         from_numpy, autocast = torch.from_numpy, torch.autocast.__enter__
 
@@ -91,11 +89,11 @@ class FakeAccelerator(Device):
 
     @property
     def kind(self) -> str:
-        return self._placement.device.type
+        return self._mode.device.type
 
     def cannot_emulate(self, what: str) -> NoReturn:
-        reason = f"{self.target.name} cannot emulate {what}; it needs the real device"
-        self.errors.throw(CouldNotRun(reason))
+        reason = f"{self.context.name} cannot emulate {what}; it needs the real device"
+        self.context.errors.throw(CouldNotRun(reason))
 
     def admit(self, dtype: torch.dtype, is_sent: bool) -> None:
         """Raises if the device cannot hold this dtype."""
@@ -108,8 +106,8 @@ class FakeAccelerator(Device):
 
         @wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
-            is_due = self._is_running and self._placement not in _get_current_function_mode_stack()
-            with self._placement if is_due else contextlib.nullcontext():
+            is_due = self._is_running and self._mode not in _get_current_function_mode_stack()
+            with self._mode if is_due else contextlib.nullcontext():
                 return function(*args, **kwargs)
 
         return run
@@ -139,20 +137,10 @@ class FakeAccelerator(Device):
         torch.library.Library.impl = impl  # type: ignore[method-assign, assignment]
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with super().running(), self._faking():
-            yield
-
-    @contextlib.contextmanager
-    def _faking(self) -> Iterator[None]:
+    def faking(self) -> Iterator[None]:
         self._is_running = True
         try:
-            with patched(self.patches), self._placement:
+            with patched(self.patches), self._mode:
                 yield
         finally:
             self._is_running = False
-
-    def refuse_if_at_fault(self, error: Exception) -> None:
-        if NEEDS_GPU.search(str(error)):
-            raise CouldNotRun(f"{self.target.name} cannot emulate what it calls: {describe(error)}")
-        super().refuse_if_at_fault(error)

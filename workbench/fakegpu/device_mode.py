@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from workbench.devices.swallowing import RaisedErrors
-from workbench.errors import CouldNotRun
+from workbench.core.errors import CouldNotRun
+from workbench.fakegpu.raised_errors import RaisedErrors
 
 _HOST = torch.device("cpu")
 _MAY_MIX = {"copy_", "__set__", "set_", "_has_compatible_shallow_copy_type", "grad", "backward"}
@@ -40,7 +40,7 @@ def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-class Placement(TorchFunctionMode):
+class FakeDeviceMode(TorchFunctionMode):
     """`admit(dtype, is_sent)` raises for a dtype that the device cannot hold, or cannot receive."""
 
     def __init__(

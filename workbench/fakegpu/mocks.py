@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn
 
-from workbench.devices.swallowing import RaisedErrors
-from workbench.errors import CouldNotRun
-from workbench.tracebacks import users_line
+from workbench.core.errors import CouldNotRun
+from workbench.core.tracebacks import users_line
+from workbench.fakegpu.raised_errors import RaisedErrors
 
 
 @dataclass

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, NoReturn
 
-from workbench.errors import CouldNotRun, Declined, KernelFault
-from workbench.tracebacks import describe, is_users_file
+from workbench.core.errors import CouldNotRun, Declined, KernelFault
+from workbench.core.tracebacks import describe, is_users_file
 
 _OUTCOMES = (Exception, SystemExit, KernelFault, CouldNotRun, Declined)  # Not an interruption.
 

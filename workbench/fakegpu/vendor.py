@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from workbench.cases.recipe import dtype_name
-from workbench.devices.declarations import FakeDevice
-from workbench.devices.fake import DEVICE_CALLS, FakeAccelerator, answering, patched
-from workbench.devices.mocks import Mock, Vendor
-from workbench.devices.targets import Target
-from workbench.errors import UsageError
+from workbench.core.case import dtype_name
+from workbench.core.declarations import FakeDevice
+from workbench.core.errors import UsageError
+from workbench.fakegpu.accelerator import DEVICE_CALLS, FakeAccelerator, answering, patched
+from workbench.fakegpu.context import Context
+from workbench.fakegpu.mocks import Mock, Vendor
 
 
-class VendorDevice(FakeAccelerator):
-    def __init__(self, target: Target, declaration: FakeDevice) -> None:
+class FakeVendor(FakeAccelerator):
+    def __init__(self, context: Context, declaration: FakeDevice) -> None:
         name = declaration.name
         if name in ("cpu", "cuda", "meta") or not name.isidentifier():
             raise UsageError(f"a fake device cannot be called {name!r}")
@@ -24,14 +24,14 @@ class VendorDevice(FakeAccelerator):
             torch.device(name)
         except RuntimeError:
             torch.utils.rename_privateuse1_backend(name)
-        super().__init__(target, name)
+        super().__init__(context, name)
         self._sent = {dtype_name(dtype) for dtype in declaration.dtypes}
         self._held = self._sent | {dtype_name(dtype) for dtype in declaration.working_dtypes}
 
         usual = {f"torch.{name}.{call}": answer for call, answer in DEVICE_CALLS.items()}
         usual[f"torch.{name}.is_bf16_supported"] = "bfloat16" in self._sent
         packages = (*declaration.packages, f"torch.{name}")
-        vendor = Vendor(packages, usual | dict(declaration.answers), self._record, self.errors)
+        vendor = Vendor(packages, usual | dict(declaration.answers), self._record, context.errors)
         sys.meta_path.insert(0, vendor)
         # Outside the user's code it is absent, or torch.compile would ask it for a back end.
         setattr(torch, name, SimpleNamespace(**{call: answering(0) for call in DEVICE_CALLS}))
@@ -45,16 +45,13 @@ class VendorDevice(FakeAccelerator):
         setattr(torch.Tensor, name, lambda tensor, *_, **__: tensor.to(name))
         setattr(torch.Tensor, f"is_{name}", property(lambda tensor: tensor.device.type == name))
 
-    def for_reference(self) -> AbstractContextManager[object]:
+    def with_its_module(self) -> AbstractContextManager[object]:
+        """`torch.<name>` alone, with no other patch."""
         return patched([self._module])
 
     def _record(self, call: str) -> None:
         if self._is_running:
-            calls = self.observations.mocked_calls
-            calls[call] = calls.get(call, 0) + 1
-
-    def describe(self) -> str:
-        return f"a fake {self.kind} device: the CPU's arithmetic, with this device's dtypes"
+            self.context.listener.on_mocked_call(call)
 
     def lacks(self, dtype: torch.dtype) -> bool:
         return dtype.is_floating_point and dtype_name(dtype) not in self._sent

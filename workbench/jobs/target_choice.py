@@ -3,17 +3,24 @@
 from dataclasses import replace
 from functools import cache
 
-from workbench.devices import targets
-from workbench.devices.declarations import FakeDevice
-from workbench.devices.targets import Target
-from workbench.errors import UsageError
+from workbench.core import targets
+from workbench.core.declarations import FakeDevice
+from workbench.core.errors import UsageError
+from workbench.core.targets import Target
+from workbench.jobs.base import Job
 from workbench.workers import pool
 from workbench.workers.cluster import nodes
 
 
+def _best_real_target(*_: object) -> str:
+    from workbench.devices.factory import best_real_target
+
+    return best_real_target()
+
+
 @cache
 def default_target() -> Target:
-    return Target(pool.run(pool.Job("workbench.devices.opening:best_real_target", targets.CPU)))
+    return Target(pool.run(Job(_best_real_target, targets.CPU, None)))
 
 
 def resolve(target: str | FakeDevice | Target | None, cluster: str | None = None) -> Target:

@@ -70,7 +70,7 @@ class Jitter(Float64):
 
 
 class SequentialSums(Mode):
-    """Sums add one term after another in float32, as the plainest sound loop does."""
+    """Sums add one term after another in float32, as the plainest correct loop does."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from workbench.cases.layouts import bits
-from workbench.cases.recipe import Case, dtype_name
-from workbench.checking.calling import Outputs
-from workbench.checking.expectations import Expected
-from workbench.checking.report import CaseResult, rounded
-from workbench.checking.rule import Standard, as_rows, largest
+from workbench.cases.outputs import Outputs
+from workbench.core.case import Case, dtype_name
+from workbench.core.reports.check import CaseResult, rounded
+from workbench.numerics.reference_cache import Expected
+from workbench.numerics.tolerance import Tolerance, as_rows, largest
 
-# Second opinions on a huge output are slow, and there they do not widen a limit this many times.
+# Alternative references are slow on a huge output, and there never widen a limit this many times.
 _GROSS, _GROSS_ELEMENTS = 1000, 2_000_000
 
 
@@ -25,41 +25,41 @@ def describe_tensor(tensor: Tensor) -> str:
 
 def mismatch(case: Case, outputs: Outputs, expected: Expected) -> CaseResult | None:
     """A failure if the outputs are not the reference's in number, dtype or shape."""
-    forward = [name for name in expected.standards if name not in outputs]
-    for name in (name for name in expected.standards if name in outputs):
-        output, reference = outputs[name], expected.standards[name].reference
+    forward = [name for name in expected.tolerances if name not in outputs]
+    for name in (name for name in expected.tolerances if name in outputs):
+        output, reference = outputs[name], expected.tolerances[name].reference
         if output.dtype != reference.dtype or output.shape != reference.shape:
             kind = "wrong_dtype" if output.dtype != reference.dtype else "wrong_shape"
             got, wanted = (f"{dtype_name(t.dtype)}{list(t.shape)}" for t in (output, reference))
             return CaseResult(case, "failed", kind, f"{name} is {got}, not {wanted}", name)
-    if forward or len(outputs) != len(expected.standards):
+    if forward or len(outputs) != len(expected.tolerances):
         got = ", ".join(outputs) or "no tensor (a kernel that works in place declares `mutates`)"
-        detail = f"it gives {got}; the reference gives {', '.join(expected.standards)}"
+        detail = f"it gives {got}; the reference gives {', '.join(expected.tolerances)}"
         return CaseResult(case, "failed", "wrong_outputs", detail)
     return None
 
 
 def compare(
-    case: Case, outputs: Outputs, expected: Expected, seek_second_opinions: Callable[[], None]
+    case: Case, outputs: Outputs, expected: Expected, try_alternative_references: Callable[[], None]
 ) -> CaseResult:
     """The result for the output that is nearest its limit, or furthest past it."""
     result, nearest = CaseResult(case, "passed"), -1.0
     elements = identical = 0
-    for name, standard in expected.standards.items():
+    for name, tolerance in expected.tolerances.items():
         output = outputs[name]
-        same = output.numel() - int((bits(output) != bits(standard.reference)).count_nonzero())
+        same = output.numel() - int((bits(output) != bits(tolerance.reference)).count_nonzero())
         elements, identical = elements + output.numel(), identical + same
-        error = standard.error if same == output.numel() else largest(standard.errors(output))
-        allowed = standard.limit if standard.scale is not None else 0.0
+        error = tolerance.error if same == output.numel() else largest(tolerance.errors(output))
+        allowed = tolerance.limit if tolerance.scale is not None else 0.0
         if error > allowed:
-            error = largest(standard.errors_near_overflow(output))
+            error = largest(tolerance.errors_near_overflow(output))
             is_gross = error > _GROSS * allowed > 0 and output.numel() >= _GROSS_ELEMENTS
             if math.isfinite(error) and not is_gross:
-                seek_second_opinions()
-                allowed = max(allowed, standard.wider_limit)
-                error = largest(standard.errors_near_overflow(output))
+                try_alternative_references()
+                allowed = max(allowed, tolerance.wider_limit)
+                error = largest(tolerance.errors_near_overflow(output))
         if error > allowed:
-            kind, detail = _worst_element(name, output, standard, error, allowed)
+            kind, detail = _worst_element(name, output, tolerance, error, allowed)
             return CaseResult(case, "failed", kind, detail, name, error, allowed)
         if allowed and error / allowed > nearest:
             nearest = error / allowed
@@ -67,8 +67,8 @@ def compare(
     return replace(result, elements=elements, identical=identical)
 
 
-def wrong_elements(output: Tensor, standard: Standard, allowed: float) -> Tensor:
-    return ~(standard.errors_near_overflow(output).abs() <= allowed)
+def wrong_elements(output: Tensor, tolerance: Tolerance, allowed: float) -> Tensor:
+    return ~(tolerance.errors_near_overflow(output).abs() <= allowed)
 
 
 def index_of(flat: int, shape: torch.Size) -> list[int]:
@@ -76,19 +76,19 @@ def index_of(flat: int, shape: torch.Size) -> list[int]:
 
 
 def _worst_element(
-    name: str, output: Tensor, standard: Standard, error: float, allowed: float
+    name: str, output: Tensor, tolerance: Tolerance, error: float, allowed: float
 ) -> tuple[str, str]:
-    sizes = standard.errors_near_overflow(output).abs().nan_to_num(math.inf, math.inf)
+    sizes = tolerance.errors_near_overflow(output).abs().nan_to_num(math.inf, math.inf)
     flat = int(sizes.argmax())
-    got, truth = (t.flatten()[flat].item() for t in (as_rows(output), standard.truth))
+    got, fp64 = (t.flatten()[flat].item() for t in (as_rows(output), tolerance.fp64))
     count = f"{int((sizes > allowed).sum()):,} of {output.numel():,} elements are wrong"
     where = f"{name}{index_of(flat, output.shape) or ''}"
-    if standard.scale is None:
-        return "wrong_values", f"{where} is {got}, not {truth}; {count}"
-    said = f"{where} is {got:.7g}, not {truth:.7g}"
+    if tolerance.scale is None:
+        return "wrong_values", f"{where} is {got}, not {fp64}; {count}"
+    said = f"{where} is {got:.7g}, not {fp64:.7g}"
     if math.isfinite(error):
         return (
             "wrong_values",
-            f"{said}: {rounded(error)} units off, where {rounded(allowed)} pass; {count}",
+            f"{said}: normalized error {rounded(error)}, tolerance {rounded(allowed)}; {count}",
         )
-    return "not_finite" if math.isfinite(truth) else "lost_nan", f"{said}; {count}"
+    return "not_finite" if math.isfinite(fp64) else "lost_nan", f"{said}; {count}"

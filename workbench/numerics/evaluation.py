@@ -1,35 +1,14 @@
-"""Calls a reference or a candidate on a case's inputs, and names what comes back."""
+"""Calls a reference or a candidate on a case's inputs."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
-from workbench.cases.maker import Inputs
+from workbench.cases.input_factory import Inputs
+from workbench.cases.outputs import Outputs, named_outputs
 from workbench.cases.problem import Function, Problem
 
-Outputs = dict[str, Tensor]
 INCOMING, GRADIENT = "incoming gradient of ", "gradient of "
-
-
-def _named(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name, torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
-    elif torch.overrides.is_tensor_like(value):
-        yield name, torch.clone(value)
-    elif isinstance(value, bool | int | float):
-        yield name, torch.tensor(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-        yield from _named(name, vars(value))
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named(f"{name}[{key!r}]", item)
-
-
-def named_outputs(result: Any) -> Outputs:
-    return dict(_named("output", result))
 
 
 def evaluate(

@@ -1,4 +1,4 @@
-"""The truth for each case, and how near to it sound code comes."""
+"""The fp64 reference for each case, and how near to it correct code comes."""
 
 import contextlib
 import dataclasses
@@ -8,15 +8,19 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
+from workbench.cases.input_factory import CaseInputFactory, Inputs, Role
 from workbench.cases.layouts import CannotAllocate, place_inputs, same_bits
-from workbench.cases.maker import CaseMaker, Inputs, Role
+from workbench.cases.outputs import Outputs
 from workbench.cases.problem import Function, Problem
-from workbench.cases.recipe import Case
-from workbench.checking.arithmetic import (
+from workbench.core.case import Case
+from workbench.core.errors import CouldNotRun, KernelFault, UsageError
+from workbench.core.tracebacks import headline
+from workbench.devices.device import Device
+from workbench.numerics.arithmetic import (
     Float64,
     Jitter,
     SequentialSums,
@@ -24,19 +28,23 @@ from workbench.checking.arithmetic import (
     in_float64,
     jittered,
 )
-from workbench.checking.calling import GRADIENT, INCOMING, Outputs, evaluate
-from workbench.checking.resources import is_out_of_memory, within_memory
-from workbench.checking.rule import Standard, as_rows, largest_finite
-from workbench.devices.device import Device
-from workbench.errors import CouldNotRun, KernelFault, UsageError
-from workbench.tracebacks import headline
-from workbench.workers import cache
+from workbench.numerics.evaluation import GRADIENT, INCOMING, evaluate
+from workbench.numerics.resources import is_out_of_memory, within_memory
+from workbench.numerics.tolerance import Tolerance, as_rows, largest_finite
 
 _CACHE_BYTES = 300 * 2**20
 _STABLE_ELEMENTS = 4096  # With fewer, the reference's largest error is much a matter of luck.
 _MOST_SEEDS = 12
 _PROBES = 4
 _PLAIN = (torch.Tensor, bool, int, float, str, types.NoneType, torch.dtype)
+
+
+class Disk(Protocol):
+    """Keeps values for a later job, whose process is a new one."""
+
+    def put(self, key: Hashable, value: Any) -> None: ...
+
+    def get(self, key: Hashable) -> Any: ...
 
 
 class Rejected(Exception):
@@ -47,13 +55,13 @@ class Rejected(Exception):
 class Expected:
     case: Case
     inputs: Inputs
-    standards: dict[str, Standard]
-    has_float64_truth: bool = True
-    has_second_opinions: bool = False
+    tolerances: dict[str, Tolerance]
+    has_fp64_reference: bool = True
+    has_alternative_references: bool = False
 
     @property
     def nbytes(self) -> int:
-        parts: list[Any] = [*self.inputs.tensors().values(), *self.standards.values()]
+        parts: list[Any] = [*self.inputs.tensors().values(), *self.tolerances.values()]
         return sum(part.nbytes for part in parts)
 
 
@@ -78,8 +86,11 @@ def _for_the_reference(case: Case) -> Case:
     return dataclasses.replace(case, layout=layout, calls=1, config=0, mode="eager")
 
 
-class Expectations:
-    def __init__(self, problem: Problem, device: Device, backward: bool, tf32: bool) -> None:
+class ReferenceCache:
+    def __init__(
+        self, problem: Problem, device: Device, backward: bool, tf32: bool, disk: Disk | None = None
+    ) -> None:
+        self._disk = disk if problem.is_example and device.has_values else None
         self.problem, self.device, self.backward, self.tf32 = problem, device, backward, tf32
         self._objects: dict[str, Any] | None = None
 
@@ -103,20 +114,20 @@ class Expectations:
         return _cache[key]
 
     def _store(self, expected: Expected) -> Expected:
-        if self.problem.is_example and self.device.has_values:
+        if self._disk:
             self._objects = objects_in(expected.inputs)
             bare = dataclasses.replace(expected, inputs=portable(expected.inputs))
-            cache.put(self._key(expected.case), bare)
+            self._disk.put(self._key(expected.case), bare)
         return expected
 
     def _stored(self, case: Case) -> Expected | None:
         """An earlier job's, if the reference still gives the same bits: it may read a file, say."""
-        if not self.problem.is_example or not (expected := cache.get(self._key(case))):
+        if not self._disk or not (expected := self._disk.get(self._key(case))):
             return None
         if self._objects is None:
             self._objects = objects_in(self.problem.build(case))
         expected.inputs = expected.inputs.replaced(self._objects)
-        now, then = self.run(expected.inputs), expected.standards
+        now, then = self.run(expected.inputs), expected.tolerances
         is_same = now.keys() == then.keys() and all(
             same_bits(output, then[name].reference) for name, output in now.items()
         )
@@ -127,7 +138,7 @@ class Expectations:
             inputs = self.problem.build(case)
             if not self.backward:
                 return inputs
-            maker = CaseMaker(case.changed(values="normal", seed=~case.seed))
+            maker = CaseInputFactory(case.changed(values="normal", seed=~case.seed))
             incoming = {
                 INCOMING + name: maker.keep(maker.draw(tuple(out.shape)), "gradient", out.dtype)
                 for name, out in self.run(inputs, backward=False).items()
@@ -146,11 +157,11 @@ class Expectations:
     ) -> Outputs:
         """The reference's outputs, or `function`'s, on copies of the inputs."""
         problem = self.problem
-        place = self.device.reference_place
+        torch_device = self.device.reference_device
         if layout:
-            inputs = place_inputs(inputs, layout, place, problem.reference_writes).inputs
+            inputs = place_inputs(inputs, layout, torch_device, problem.reference_writes).inputs
         else:
-            copies = {name: t.to(place, copy=True) for name, t in inputs.tensors().items()}
+            copies = {name: t.to(torch_device, copy=True) for name, t in inputs.tensors().items()}
             inputs = inputs.replaced(copies)
         # A user's reference may name the device, as their kernel does.
         setting = self.device.for_reference() if problem.is_example else nullcontext()
@@ -164,16 +175,16 @@ class Expectations:
             raise Rejected(f"the reference rejects it ({headline(error)})") from error
         return {name: out if out.is_meta else out.cpu() for name, out in outputs.items()}
 
-    def _truth(
+    def _fp64_reference(
         self,
         inputs: Inputs,
         function: Function | None = None,
         mode: Callable[[], Float64] = Float64,
     ) -> Outputs:
-        widened = inputs.replaced({name: in_float64(t) for name, t in inputs.tensors().items()})
+        upcast = inputs.replaced({name: in_float64(t) for name, t in inputs.tensors().items()})
         try:
-            return self.run(widened, mode(), function)
-        except Rejected:  # It may assert its dtype. The mode then widens each operand by itself.
+            return self.run(upcast, mode(), function)
+        except Rejected:  # It may assert its dtype. The mode then upcasts each operand by itself.
             return self.run(inputs, mode(), function)
 
     def _compute(self, case: Case) -> Expected:
@@ -182,73 +193,75 @@ class Expectations:
     def for_inputs(self, case: Case, inputs: Inputs) -> Expected:
         reference = self.run(inputs)
         if not self.device.has_values:
-            return Expected(case, inputs, {n: Standard(out, out) for n, out in reference.items()})
-        truth, free = reference, {}
+            return Expected(case, inputs, {n: Tolerance(out, out) for n, out in reference.items()})
+        fp64, free = reference, {}
         with contextlib.suppress(Rejected):
-            found = self._truth(inputs)
+            found = self._fp64_reference(inputs)
             if _shapes(found) == _shapes(reference):
-                truth = found
-                free = self._optional_nans(inputs, truth) if case.values == "nan" else {}
-        standards = {n: Standard.of(out, truth[n], free.get(n)) for n, out in reference.items()}
-        if truth is reference:
-            for standard in standards.values():
-                standard.error = 0.5  # Its own last rounding, at the least.
-        return Expected(case, inputs, standards, truth is not reference)
+                fp64 = found
+                free = self._optional_nans(inputs, fp64) if case.values == "nan" else {}
+        tolerances = {n: Tolerance.of(out, fp64[n], free.get(n)) for n, out in reference.items()}
+        if fp64 is reference:
+            for tolerance in tolerances.values():
+                tolerance.error = 0.5  # Its own last rounding, at the least.
+        return Expected(case, inputs, tolerances, fp64 is not reference)
 
-    def _optional_nans(self, inputs: Inputs, truth: Outputs) -> Outputs:
+    def _optional_nans(self, inputs: Inputs, fp64: Outputs) -> Outputs:
         """Where a NaN arrives only through a masked position, so a kernel may never read it."""
 
         def with_nan_as(value: float) -> Outputs:
-            spoilt = [name for name, role in inputs.roles.items() if role == "activation"]
-            return self._truth(
-                inputs.replaced({n: inputs.values[n].nan_to_num(value) for n in spoilt})
+            with_nans = [name for name, role in inputs.roles.items() if role == "activation"]
+            return self._fp64_reference(
+                inputs.replaced({n: inputs.values[n].nan_to_num(value) for n in with_nans})
             )
 
         one, other = with_nan_as(37), with_nan_as(-41)
-        unmasked = self._truth(inputs, self.problem.unmasked) if self.problem.unmasked else truth
-        if not _shapes(one) == _shapes(other) == _shapes(truth):
+        unmasked = (
+            self._fp64_reference(inputs, self.problem.unmasked) if self.problem.unmasked else fp64
+        )
+        if not _shapes(one) == _shapes(other) == _shapes(fp64):
             return {}
-        return {n: (one[n] == other[n]) & (truth[n].isnan() | unmasked[n].isnan()) for n in truth}
+        return {n: (one[n] == other[n]) & (fp64[n].isnan() | unmasked[n].isnan()) for n in fp64}
 
     def in_tf32(self, expected: Expected) -> Outputs:
         return self.run(expected.inputs, Tf32Products())
 
-    def seek_second_opinions(self, expected: Expected) -> None:
-        """Widen each limit to what other sound ways of computing this case would need."""
-        if not expected.has_second_opinions:
+    def try_alternative_references(self, expected: Expected) -> None:
+        """Widen each limit to what other correct ways of computing this case would need."""
+        if not expected.has_alternative_references:
             with within_memory():
                 self._widen(expected)
-            expected.has_second_opinions = True
+            expected.has_alternative_references = True
             if _cache.get(self._key(expected.case)) is expected:
                 self._store(expected)
 
     def _widen(self, expected: Expected) -> None:
-        for outputs, is_margin_due in self._opinions(expected):
-            for name, standard in expected.standards.items():
-                if name not in outputs or outputs[name].shape != standard.reference.shape:
+        for outputs, is_margin_due in self._alternative_references(expected):
+            for name, tolerance in expected.tolerances.items():
+                if name not in outputs or outputs[name].shape != tolerance.reference.shape:
                     continue
-                if standard.scale is None:
-                    standard.alternatives += [as_rows(outputs[name])] * is_margin_due
+                if tolerance.scale is None:
+                    tolerance.alternatives += [as_rows(outputs[name])] * is_margin_due
                     continue
-                errors = standard.errors(outputs[name]).nan_to_num(0, 0, 0)
+                errors = tolerance.errors(outputs[name]).nan_to_num(0, 0, 0)
                 error = largest_finite(errors)
-                limit = standard.limit_for(error) if is_margin_due else 2 * error + standard.limit
-                standard.wider_limit = max(standard.wider_limit, limit)
+                limit = tolerance.limit_for(error) if is_margin_due else 2 * error + tolerance.limit
+                tolerance.wider_limit = max(tolerance.wider_limit, limit)
                 if is_margin_due:
-                    standard.wider_bias = max(standard.wider_bias, abs(errors.mean().item()))
+                    tolerance.wider_bias = max(tolerance.wider_bias, abs(errors.mean().item()))
 
-        fewest = min(standard.reference.numel() for standard in expected.standards.values())
+        fewest = min(tolerance.reference.numel() for tolerance in expected.tolerances.values())
         for step in range(min(_MOST_SEEDS, _STABLE_ELEMENTS // max(fewest, 1))):
             with contextlib.suppress(Rejected):
                 other = self._compute(expected.case.changed(seed=expected.case.seed + 1000 + step))
-                for name in expected.standards.keys() & other.standards.keys():
-                    if (standard := expected.standards[name]).scale is not None:  # A float.
-                        standard.wider_limit = max(
-                            standard.wider_limit, other.standards[name].limit
+                for name in expected.tolerances.keys() & other.tolerances.keys():
+                    if (tolerance := expected.tolerances[name]).scale is not None:  # A float.
+                        tolerance.wider_limit = max(
+                            tolerance.wider_limit, other.tolerances[name].limit
                         )
 
-    def _opinions(self, expected: Expected) -> Iterator[tuple[Outputs, bool]]:
-        """Other sound results, and whether the rule's margin is due on top of each one's error."""
+    def _alternative_references(self, expected: Expected) -> Iterator[tuple[Outputs, bool]]:
+        """Other correct results, and whether the tolerance's margin is due on top of their error."""
         inputs = expected.inputs
         random = torch.Generator().manual_seed(expected.case.seed)
 
@@ -259,7 +272,9 @@ class Expectations:
             moved = {
                 name: jittered(inputs.values[name].double(), inputs_by, random) for name in data
             }
-            return self._truth(inputs.replaced(moved), function, partial(Jitter, steps_by, random))
+            return self._fp64_reference(
+                inputs.replaced(moved), function, partial(Jitter, steps_by, random)
+            )
 
         with contextlib.suppress(Rejected):
             for function in self.problem.roundings:
@@ -267,9 +282,9 @@ class Expectations:
             if self.tf32:
                 yield self.in_tf32(expected), True
             yield self.run(inputs, SequentialSums()), True
-        if not expected.has_float64_truth:
+        if not expected.has_fp64_reference:
             return
-        has_integers = any(standard.scale is None for standard in expected.standards.values())
+        has_integers = any(tolerance.scale is None for tolerance in expected.tolerances.values())
         size = 2**-22 if has_integers else 2**-24
         eps = torch.finfo(getattr(torch, expected.case.dtype)).eps
         with contextlib.suppress(Rejected):
@@ -291,12 +306,12 @@ def _shapes(outputs: Outputs) -> dict[str, torch.Size]:
 
 def study_reference(problem: Problem, device: Device, case: Case) -> None:
     """Runs a user's reference on their example: it must work and repeat, and may write in place."""
-    expectations = Expectations(problem, device, backward=False, tf32=False)
-    inputs = expectations.inputs(case)
+    references = ReferenceCache(problem, device, backward=False, tf32=False)
+    inputs = references.inputs(case)
     problem.reference_writes = tuple(inputs.roles)  # So that all come back, to be compared.
     try:
         with within_memory():
-            first, again = expectations.run(inputs), expectations.run(inputs)
+            first, again = references.run(inputs), references.run(inputs)
     except CannotAllocate as reason:
         raise CouldNotRun(f"on the example, {reason}") from None
     except Rejected as rejection:

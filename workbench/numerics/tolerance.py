@@ -1,4 +1,4 @@
-"""The rule: how far an output is from the truth, in units that need no tolerance."""
+"""The tolerance: an output's normalized error against the fp64 reference, and its limit."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,54 +13,54 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1] if tensor.ndim else 1)
 
 
-def unit_of(truth: Tensor, judged: Tensor | None, dtype: torch.dtype) -> Tensor:
+def error_normalizer(fp64: Tensor, judged: Tensor | None, dtype: torch.dtype) -> Tensor:
     limits = torch.finfo(dtype)
-    counts = truth.new_full((len(truth), 1), truth.shape[1])
+    counts = fp64.new_full((len(fp64), 1), fp64.shape[1])
     if judged is not None:
-        truth, counts = truth.where(judged, 0), judged.sum(1, keepdim=True)
-    squares = torch.linalg.vector_norm(truth, dim=1, keepdim=True).square()
+        fp64, counts = fp64.where(judged, 0), judged.sum(1, keepdim=True)
+    squares = torch.linalg.vector_norm(fp64, dim=1, keepdim=True).square()
     row_rms = (squares / counts.clamp(min=1)).sqrt()
     tensor_rms = (squares.sum() / counts.sum().clamp(min=1)).sqrt()
     # No format resolves less than its subnormal step, and devices flush float32 subnormals.
     step = max(limits.smallest_normal * limits.eps, torch.finfo(torch.float32).smallest_normal)
     floor = max(limits.eps / 8, 1e-6) * row_rms + 2**-23 * tensor_rms + step
-    return truth.abs().mul_(limits.eps).add_(floor)
+    return fp64.abs().mul_(limits.eps).add_(floor)
 
 
 @dataclass
-class Standard:
+class Tolerance:
     """What one output is held to. All its tensors but `reference` are flattened to rows."""
 
     reference: Tensor
-    truth: Tensor
+    fp64: Tensor
     judged: Tensor | None = None  # Where both are finite, unless that is everywhere.
     special: Tensor | None = None  # Where both are NaN, or the same infinity.
-    scale: Tensor | None = None  # sign(truth) / unit, for floats.
+    scale: Tensor | None = None  # sign(fp64) / normalizer, for floats.
     error: float = 0.0  # The reference's own largest.
     bias: float = 0.0
-    # From second opinions, which are only sought for an output that is about to fail.
+    # From alternative references, which run only for an output that is about to fail.
     wider_limit: float = 0.0
     wider_bias: float = 0.0
     alternatives: list[Tensor] = field(default_factory=list)
 
     @classmethod
-    def of(cls, reference: Tensor, truth: Tensor, free: Tensor | None = None) -> "Standard":
+    def of(cls, reference: Tensor, fp64: Tensor, free: Tensor | None = None) -> "Tolerance":
         """`free` marks elements that may hold anything."""
-        standard = cls(reference, as_rows(truth))
+        tolerance = cls(reference, as_rows(fp64))
         if not reference.is_floating_point() or reference.numel() == 0:
-            return standard
-        truth = standard.truth = standard.truth.double()
+            return tolerance
+        fp64 = tolerance.fp64 = tolerance.fp64.double()
         rows = as_rows(reference).double()
-        if free is not None or not math.isfinite((rows.sum() + truth.sum()).item()):
+        if free is not None or not math.isfinite((rows.sum() + fp64.sum()).item()):
             bound = ~as_rows(free) if free is not None else True
-            standard.judged = truth.isfinite() & rows.isfinite() & bound
-            agree = (truth.isnan() & rows.isnan()) | (truth.isinf() & (truth == rows))
-            standard.special = agree & bound
-        unit = unit_of(truth, standard.judged, reference.dtype)
-        standard.scale = unit.reciprocal_().copysign_(truth).float()
-        errors = standard.errors(rows)
-        standard.error, standard.bias = largest(errors), abs(errors.mean().item())
-        return standard
+            tolerance.judged = fp64.isfinite() & rows.isfinite() & bound
+            agree = (fp64.isnan() & rows.isnan()) | (fp64.isinf() & (fp64 == rows))
+            tolerance.special = agree & bound
+        normalizer = error_normalizer(fp64, tolerance.judged, reference.dtype)
+        tolerance.scale = normalizer.reciprocal_().copysign_(fp64).float()
+        errors = tolerance.errors(rows)
+        tolerance.error, tolerance.bias = largest(errors), abs(errors.mean().item())
+        return tolerance
 
     @property
     def limit(self) -> float:
@@ -75,18 +75,18 @@ class Standard:
         return bias_limit_for(max(self.bias, self.wider_bias))
 
     def errors(self, output: Tensor) -> Tensor:
-        """In units, positive away from zero. Not finite where the output wrongly is, or is not."""
+        """Normalized, positive away from zero. Not finite where finiteness is wrong."""
         rows = as_rows(output)
         if self.scale is None:
             right = rows == as_rows(self.reference)
-            for other in (self.truth, *self.alternatives):
+            for other in (self.fp64, *self.alternatives):
                 right |= rows == other
-            return torch.where(right, 0.0, (rows.double() - self.truth.double()).abs())
-        errors = rows.to(torch.float64, copy=True).sub_(self.truth).float().mul_(self.scale)
+            return torch.where(right, 0.0, (rows.double() - self.fp64.double()).abs())
+        errors = rows.to(torch.float64, copy=True).sub_(self.fp64).float().mul_(self.scale)
         if self.judged is None or self.special is None:
             return errors
         rows = rows.double()
-        kept = (rows == self.truth) | (rows.isnan() & self.truth.isnan())
+        kept = (rows == self.fp64) | (rows.isnan() & self.fp64.isnan())
         return errors.where(self.judged, 0).masked_fill_(self.special & ~kept, math.nan)
 
     def errors_near_overflow(self, output: Tensor) -> Tensor:
@@ -94,16 +94,16 @@ class Standard:
         errors = self.errors(output)
         if self.scale is None:
             return errors
-        room = (torch.finfo(self.reference.dtype).max - self.truth.abs()) * self.scale.abs()
+        room = (torch.finfo(self.reference.dtype).max - self.fp64.abs()) * self.scale.abs()
         return errors.masked_fill_((errors == math.inf) & (room <= self.limit), 0)
 
     @property
     def nbytes(self) -> int:
-        parts = (self.reference, self.truth, self.judged, self.special, self.scale)
+        parts = (self.reference, self.fp64, self.judged, self.special, self.scale)
         return sum(part.nbytes for part in parts if part is not None)
 
 
-def leaning(row_means: Tensor, limit: float) -> tuple[float, str]:
+def measure_bias(row_means: Tensor, limit: float) -> tuple[float, str]:
     """The bias of some errors, and what is wrong with it, if it is surely past the limit.
 
     One rounding of a row's scale moves the whole row, so rows are the samples.
@@ -112,7 +112,10 @@ def leaning(row_means: Tensor, limit: float) -> tuple[float, str]:
     if not abs(bias) - doubt > limit:
         return bias, ""
     side = "toward" if bias < 0 else "away from"
-    return bias, f"lean {side} zero: by {abs(bias):.2f} units on average, where {limit:.2f} pass"
+    return (
+        bias,
+        f"are biased {side} zero: mean normalized error {abs(bias):.2f}, tolerance {limit:.2f}",
+    )
 
 
 def bias_limit_for(reference_bias: float) -> float:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from workbench.checking.report import CheckReport
+from workbench.core.reports.check import CheckData
 from workbench.views.check_summary import STATUS_WORDS
 
 PARTIAL = "a partial check"  # The history keeps these words, and knows such a run by them.
@@ -22,7 +22,7 @@ def badge(status: str, is_partial: bool = False) -> Badge:
     return Badge(STATUS_WORDS[status], COLOURS[status])
 
 
-def qualified(headline: str, check: CheckReport) -> str:
+def qualified(headline: str, check: CheckData) -> str:
     """With what the check left out, unless the headline says so already."""
     is_silent = check.passed and check.narrowed and PARTIAL not in headline
     return f"{headline} ({PARTIAL}: {check.narrowed})" if is_silent else headline

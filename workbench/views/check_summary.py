@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from workbench.checking.report import CaseResult, CheckReport, CompiledKernel, Observations
+from workbench.core.chips import CompiledKernel
+from workbench.core.reports.check import CaseResult, CheckData, Observations
 
 STATUS_WORDS = {"passed": "PASSED", "failed": "FAILED", "could_not_run": "COULD NOT RUN"}
 _LONGEST_TEST = 16  # In lines.
@@ -21,12 +22,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def subject_of(report: CheckReport) -> str:
+def subject_of(report: CheckData) -> str:
     ranks = f" with {report.world_size} ranks" if report.world_size else ""
     return f"{report.candidate} as {report.op} on {report.target}{ranks}"
 
 
-def headline(report: CheckReport) -> str:
+def headline(report: CheckData) -> str:
     subject = subject_of(report)
     if report.failure:
         names = [cause.name for cause in report.failure.causes]
@@ -40,7 +41,7 @@ def headline(report: CheckReport) -> str:
     return "; ".join(filter(None, [f"{subject}: {ran}", what_ran(report)]))
 
 
-def what_ran(report: CheckReport) -> str:
+def what_ran(report: CheckData) -> str:
     # An empty input needs no kernel.
     empty = sum(r.case.calls for r in report.with_status("passed") if not r.elements)
     return kernels_that_ran(report.target, report.observations, empty)
@@ -61,7 +62,7 @@ def kernels_that_ran(target: str, seen: Observations, empty_calls: int = 0) -> s
     )
 
 
-def sections(report: CheckReport) -> list[Section]:
+def sections(report: CheckData) -> list[Section]:
     found = [
         *_failure(report),
         Section("Why", report.reason.splitlines()[1:], is_code=True),
@@ -77,7 +78,7 @@ def sections(report: CheckReport) -> list[Section]:
     return [section for section in found if section.lines]
 
 
-def _failure(report: CheckReport) -> list[Section]:
+def _failure(report: CheckData) -> list[Section]:
     if not (failure := report.failure):
         return []
     failed = len(report.with_status("failed"))
@@ -99,7 +100,7 @@ def _listed(values: Iterable[object]) -> str:
     return ", ".join(map(str, dict.fromkeys(values)))
 
 
-def _coverage(report: CheckReport) -> list[str]:
+def _coverage(report: CheckData) -> list[str]:
     cases = [result.case for result in report.with_status("passed")]
     settings, fixed = list[str](), list[str]()
     for name in dict.fromkeys(name for case in cases for name, _ in case.settings):
@@ -119,11 +120,12 @@ def _coverage(report: CheckReport) -> list[str]:
     return [*lines, f"layouts: {_listed(case.layout for case in cases)}" + (ranks and f"; {ranks}")]
 
 
-def _results(report: CheckReport) -> list[str]:
+def _results(report: CheckData) -> list[str]:
     lines = []
     if worst := report.nearest_its_limit():
         lines.append(
-            f"nearest its limit: {worst.error:.3g} of {worst.allowed:.3g} units, on {worst.case}"
+            f"nearest its limit: normalized error {worst.error:.3g} "
+            f"(tolerance {worst.allowed:.3g}), on {worst.case}"
         )
     if (share := report.identical_share) is not None:
         percent = 100 if share == 1 else min(100 * share, 99.9)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.checking.diff import ULP_EDGES, Diff
-from workbench.timing.report import BenchReport
+from workbench.core.reports.bench import BenchData
+from workbench.core.reports.diff import ULP_EDGES, Diff
 from workbench.views.bench_summary import duration, labels, size_in_words
 
 Figure = dict[str, Any]
@@ -57,7 +57,10 @@ def heatmap(diff: Diff) -> Figure:
     (top, bottom, left, right), (tall, wide) = diff.window, diff.block
     place = {"type": "heatmap", "x0": left + (wide - 1) / 2, "dx": wide}
     place |= {"y0": top + (tall - 1) / 2, "dy": tall}
-    extras, hover = [diff.errors], "row %{y:d}, column %{x:d}<br>%{customdata[0]:.3g} units"
+    extras, hover = (
+        [diff.errors],
+        "row %{y:d}, column %{x:d}<br>normalized error %{customdata[0]:.3g}",
+    )
     if diff.values is not None and diff.expected is not None:
         extras += [diff.values, diff.expected]
         hover += "<br>%{customdata[1]:.7g}, against %{customdata[2]:.7g}"
@@ -156,7 +159,7 @@ def histogram(diff: Diff) -> Figure:
     )
 
 
-def speedups(report: BenchReport) -> Figure:
+def speedups(report: BenchData) -> Figure:
     cells = [cell for cell in report.cells if cell.candidate]
     names = [escape(label).replace(" ", "<br>") for label in labels([cell.case for cell in cells])]
     points: dict[str, list[tuple[str, float, float, float]]] = {}
@@ -200,7 +203,7 @@ def speedups(report: BenchReport) -> Figure:
     )
 
 
-def roofline(report: BenchReport) -> Figure:
+def roofline(report: BenchData) -> Figure:
     """By size, since a layer's ratio of arithmetic to bytes hardly moves and its caches do."""
     cells = sorted((cell for cell in report.cells if cell.bound), key=lambda cell: cell.bytes)
     common = {"type": "scatter", "x": [cell.bytes for cell in cells]}
@@ -226,7 +229,7 @@ def roofline(report: BenchReport) -> Figure:
     )
 
 
-def time_by_size(report: BenchReport, dtype: str | None = None) -> Figure:
+def time_by_size(report: BenchData, dtype: str | None = None) -> Figure:
     """In one dtype, the first by default. A band marks where one overtakes another."""
     dtype = dtype or report.cells[0].case.dtype
     # The candidate goes last, so that each peer has the colour that it has in `speedups`.
@@ -271,7 +274,7 @@ def time_by_size(report: BenchReport, dtype: str | None = None) -> Figure:
     )
 
 
-def of_bench(report: BenchReport) -> list[Figure]:
+def of_bench(report: BenchData) -> list[Figure]:
     if not any(cell.candidate for cell in report.cells):
         return []
     if report.check.world_size:

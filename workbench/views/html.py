@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from workbench.checking.diff import Diff
-from workbench.checking.report import CheckReport, rounded
-from workbench.timing.report import BenchReport
+from workbench.core.reports.bench import BenchData
+from workbench.core.reports.check import CheckData, rounded
+from workbench.core.reports.diff import Diff
 from workbench.views import bench_summary, check_summary
 from workbench.views.badges import badge, qualified
 
@@ -59,11 +59,11 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     return f'<table style="margin:4px 0;font-size:12px;table-layout:auto">{body}</table>'
 
 
-def check_banner(report: CheckReport) -> str:
+def check_banner(report: CheckData) -> str:
     return banner(report.status, check_summary.headline(report), is_partial=bool(report.narrowed))
 
 
-def check_html(report: CheckReport) -> str:
+def check_html(report: CheckData) -> str:
     return panel(check_banner(report), check_details(report))
 
 
@@ -73,7 +73,7 @@ def section_body(section: check_summary.Section) -> str:
     return "<br>".join(map(text, section.lines))
 
 
-def check_details(report: CheckReport, with_ir: bool = True) -> str:
+def check_details(report: CheckData, with_ir: bool = True) -> str:
     rows = []
     for section in check_summary.sections(report):
         body = section_body(section)
@@ -102,7 +102,7 @@ def unfinished_banner(words: str) -> str:
     return banner("could_not_run", words, "TIMING UNFINISHED")
 
 
-def bench_html(report: BenchReport, is_unfinished: bool = False) -> str:
+def bench_html(report: BenchData, is_unfinished: bool = False) -> str:
     headline = qualified(bench_summary.headline(report), report.check)
     top = banner(report.status, headline, is_partial=bool(report.check.narrowed))
     if report.passed and (is_unfinished or len(report.cells) < report.planned):
@@ -120,14 +120,14 @@ def diff_html(diff: Diff) -> str:
         return panel(remarks([f"No values to compare on {diff.case}:"]), code(diff.problem))
     if not diff.worst:
         return panel(remarks([f"On {diff.case}, {diff.output} equals {diff.against} everywhere."]))
-    rows = [["worst elements", "candidate", diff.against, "reference", "units off"]]
+    rows = [["worst elements", "candidate", diff.against, "reference", "normalized error"]]
     for each in diff.worst:
         numbers = (f"{number:.7g}" for number in (each.value, each.expected, each.reference))
         rows.append([f"{diff.output}{each.index}", *numbers, rounded(each.error)])
-    return panel(table(rows), remarks([f"{diff.allowed:.3g} units pass on {diff.case}."]))
+    return panel(table(rows), remarks([f"The tolerance is {diff.allowed:.3g} on {diff.case}."]))
 
 
-def resources_html(report: CheckReport) -> str:
+def resources_html(report: CheckData) -> str:
     """What the compiler made of each variant, for a fake GPU."""
     rows = [["kernel", "registers", "spilled bytes", "shared bytes", "warps"]]
     kernels = sorted(report.observations.kernels, key=lambda k: (-k.spilled_bytes, -k.registers))
@@ -140,7 +140,7 @@ def resources_html(report: CheckReport) -> str:
     return panel(table(rows[:6]), rest, ir_html(report))
 
 
-def ir_html(report: CheckReport) -> str:
+def ir_html(report: CheckData) -> str:
     return "".join(
         folded(f"{stage} of {kernel.name} {kernel.variant}", code(source))
         for kernel in report.observations.kernels
@@ -148,7 +148,7 @@ def ir_html(report: CheckReport) -> str:
     )
 
 
-def profile_html(report: BenchReport) -> str:
+def profile_html(report: BenchData) -> str:
     """Of the largest input that was timed."""
     cell = max((cell for cell in report.cells if cell.profile), key=lambda c: c.bytes, default=None)
     if cell is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.models.report import KL_MARGIN, ModelReport
+from workbench.core.reports.model import KL_MARGIN, ModelData
 from workbench.views.badges import COLOURS
 from workbench.views.figures import INK, Figure, packed, styled, titled
 
@@ -20,7 +20,7 @@ def _drawn(value: float) -> float | None:
     return (value or None) if math.isfinite(value) else _HUGE
 
 
-def drift(report: ModelReport) -> Figure:
+def drift(report: ModelData) -> Figure:
     names = [escape(each.block) for each in report.drift]
 
     def line(name: str, values: list[float], **style: Any) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def drift(report: ModelReport) -> Figure:
     return styled("Drift from the unpatched model", traces, titled("block"), y, legend=_LEGEND)
 
 
-def drift_by_token(report: ModelReport) -> Figure:
+def drift_by_token(report: ModelData) -> Figure:
     grid = np.full((len(report.drift), max(len(each.tokens) for each in report.drift)), np.nan)
     for row, each in zip(grid, report.drift):
         row[: len(each.tokens)] = np.log10(np.clip(each.tokens, 1e-8, _HUGE))
@@ -72,7 +72,7 @@ def drift_by_token(report: ModelReport) -> Figure:
     )
 
 
-def bisection(report: ModelReport) -> Figure:
+def bisection(report: ModelData) -> Figure:
     assert report.noise
     steps, limit = report.bisection, KL_MARGIN * report.noise.kl
     labels = [escape(f"{at + 1}. {step.swapped}") for at, step in enumerate(steps)]
@@ -102,7 +102,7 @@ def bisection(report: ModelReport) -> Figure:
     return styled("Bisection", traces, x, y, legend=_LEGEND, height=110 + 18 * len(steps))
 
 
-def of_model(report: ModelReport) -> list[Figure]:
+def of_model(report: ModelData) -> list[Figure]:
     has_drift = any(any(each.tokens) for each in report.drift)
     found = [drift(report), drift_by_token(report)] if has_drift else []
     return found + ([bisection(report)] if report.bisection else [])

@@ -1,10 +1,10 @@
 """A whole-model comparison as HTML."""
 
-from workbench.models.report import ModelReport
+from workbench.core.reports.model import ModelData
 from workbench.views import html, model_summary
 
 
-def model_details(report: ModelReport) -> str:
+def model_details(report: ModelData) -> str:
     rows = [
         (section.title, html.section_body(section)) for section in model_summary.sections(report)
     ]
@@ -14,7 +14,7 @@ def model_details(report: ModelReport) -> str:
     return html.titled_rows(rows)
 
 
-def model_html(report: ModelReport) -> str:
+def model_html(report: ModelData) -> str:
     return html.panel(
         html.banner(report.status, model_summary.headline(report)), model_details(report)
     )

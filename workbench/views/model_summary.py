@@ -2,11 +2,10 @@
 
 from collections import Counter, defaultdict
 
-from workbench.checking.report import rounded
-from workbench.models.report import DRIFT_MARGIN, KL_MARGIN, TOP_K, LayerResult, ModelReport
-from workbench.timing.report import LEAST_NOISE
-from workbench.views.check_summary import STATUS_WORDS, Section, counted, kernels_that_ran
-from workbench.views.text import sections_text
+from workbench.core.reports.bench import LEAST_NOISE
+from workbench.core.reports.check import rounded
+from workbench.core.reports.model import DRIFT_MARGIN, KL_MARGIN, TOP_K, LayerResult, ModelData
+from workbench.views.check_summary import Section, counted, kernels_that_ran
 
 _MOST_LISTED = 5
 
@@ -15,13 +14,13 @@ def _nearness(result: LayerResult) -> float:
     return (result.error or 0) / (result.allowed or 1)
 
 
-def _culprits(report: ModelReport) -> str:
+def _culprits(report: ModelData) -> str:
     ops = " and ".join(dict.fromkeys(op for _, op in report.at_fault))
     first, others = report.at_fault[0][0], len(report.at_fault) - 1
     return f"{ops} in {first}" + (f" and {counted(others, 'other layer')}" if others else "")
 
 
-def headline(report: ModelReport) -> str:
+def headline(report: ModelData) -> str:
     subject = f"{report.model} on {report.target}, {'compiled' if report.compiled else 'eager'}"
     if report.passed:
         ran = sum(result.error is not None for result in report.layers)
@@ -35,7 +34,7 @@ def headline(report: ModelReport) -> str:
     return f"{subject}: {words.splitlines()[0]}"
 
 
-def _calls(report: ModelReport) -> list[str]:
+def _calls(report: ModelData) -> list[str]:
     by_op = defaultdict(list)
     for result in report.layers:
         by_op[result.op].append(result)
@@ -45,18 +44,19 @@ def _calls(report: ModelReport) -> list[str]:
         ran = ", ".join(f"{count:,} by {name}" for name, count in calls.items()) or "no call"
         worst = max(results, key=_nearness)
         if worst.error is not None and worst.allowed:
-            ran += f"; at worst {rounded(worst.error)} units off, of {rounded(worst.allowed)}"
+            error, allowed = rounded(worst.error), rounded(worst.allowed)
+            ran += f"; worst normalized error {error} (tolerance {allowed})"
         lines.append(f"{op} in {counted(len(results), 'layer')}: {ran}")
     return lines
 
 
-def _faults(report: ModelReport) -> list[str]:
+def _faults(report: ModelData) -> list[str]:
     faulty = [result for result in report.layers if result.fault]
     lines = [line for r in faulty[:_MOST_LISTED] for line in f"{r.layer}: {r.fault}".splitlines()]
     return lines + [f"and {len(faulty) - _MOST_LISTED} more"] * (len(faulty) > _MOST_LISTED)
 
 
-def _output(report: ModelReport) -> list[str]:
+def _output(report: ModelData) -> list[str]:
     if not (report.output and report.noise):
         return []
     ours, noise = report.output, report.noise
@@ -70,7 +70,7 @@ def _output(report: ModelReport) -> list[str]:
     ]
 
 
-def _text(report: ModelReport) -> list[str]:
+def _text(report: ModelData) -> list[str]:
     if not (report.before and report.after):
         return []
     if (at := report.first_difference) is None:
@@ -83,7 +83,7 @@ def _text(report: ModelReport) -> list[str]:
     ]
 
 
-def _speed(report: ModelReport) -> list[str]:
+def _speed(report: ModelData) -> list[str]:
     before, after = report.before, report.after
     if not (before and after):
         return []
@@ -106,7 +106,7 @@ def _speed(report: ModelReport) -> list[str]:
     return lines
 
 
-def _left(report: ModelReport) -> list[str]:
+def _left(report: ModelData) -> list[str]:
     by_reason = defaultdict(list)
     for layer, reason in report.left.items():
         by_reason[reason].append(layer)
@@ -116,7 +116,7 @@ def _left(report: ModelReport) -> list[str]:
     ]
 
 
-def _bisection(report: ModelReport) -> list[str]:
+def _bisection(report: ModelData) -> list[str]:
     lines = [
         f"{'pass' if s.passed else 'FAIL'}  KL {s.kl:<8.2g} {s.swapped}" for s in report.bisection
     ]
@@ -125,7 +125,7 @@ def _bisection(report: ModelReport) -> list[str]:
     return lines
 
 
-def sections(report: ModelReport) -> list[Section]:
+def sections(report: ModelData) -> list[Section]:
     cast = f", and {report.device_dtype} on the device" * (report.device_dtype != report.dtype)
     found = [
         Section("Why", (report.failure or report.reason).splitlines()[1:], is_code=True),
@@ -143,7 +143,7 @@ def sections(report: ModelReport) -> list[Section]:
     return [section for section in found if section.lines]
 
 
-def layer_table(report: ModelReport) -> list[list[str]]:
+def layer_table(report: ModelData) -> list[list[str]]:
     rows = [["layer", "op", "calls", "own error", "allowed", "drift so far"]]
     for result in report.layers:
         calls = ", ".join(f"{count} {name}" for name, count in result.calls.items())
@@ -153,7 +153,3 @@ def layer_table(report: ModelReport) -> list[list[str]]:
             [result.layer + " (fails)" * bool(result.fault), result.op, calls, *errors, drift]
         )
     return rows
-
-
-def model_text(report: ModelReport) -> str:
-    return sections_text(f"{STATUS_WORDS[report.status]}  {headline(report)}", sections(report))

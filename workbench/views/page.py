@@ -6,25 +6,25 @@ from pathlib import Path
 
 import plotly.io
 
-from workbench.checking.diff import Diff
-from workbench.checking.report import CheckReport
-from workbench.errors import UsageError
-from workbench.models.report import ModelReport
-from workbench.shipping.destination import write_atomically
-from workbench.timing.report import BenchReport
+from workbench.core.errors import UsageError
+from workbench.core.files import write_atomically
+from workbench.core.reports.bench import BenchData
+from workbench.core.reports.check import CheckData
+from workbench.core.reports.diff import Diff
+from workbench.core.reports.model import ModelData
 from workbench.views import figures, html, model_figures, model_html
 
-Shown = CheckReport | BenchReport | Diff | ModelReport
+Shown = CheckData | BenchData | Diff | ModelData
 
 
 def _parts(report: Shown, is_timing_unfinished: bool) -> Iterator[str | figures.Figure]:
-    if isinstance(report, CheckReport):
+    if isinstance(report, CheckData):
         yield html.check_html(report)
         yield html.remarks([", ".join(f"{name} {each}" for name, each in report.versions.items())])
-    elif isinstance(report, BenchReport):
+    elif isinstance(report, BenchData):
         yield html.bench_html(report, is_timing_unfinished)
         yield from figures.of_bench(report)
-    elif isinstance(report, ModelReport):
+    elif isinstance(report, ModelData):
         yield model_html.model_html(report)
         yield from model_figures.of_model(report)
     else:

@@ -1,14 +1,14 @@
 """Widgets that drive the calls and show the views. Each stands alone, or shares a `Session`."""
 
-from workbench.lazy import on_first_use
+from workbench.core.lazy import on_first_use
 
 # Imported on first use, so that `%%kernel` alone loads no widget library.
 _HOMES = {
     "Session": "session",
     "Lab": "lab",
     "ModelLab": "model_lab",
-    "Picker": "choosing",
-    "VerdictPanel": "choosing",
+    "Picker": "choice_panels",
+    "VerdictPanel": "choice_panels",
     "DiffPanel": "diff_panel",
     "TimePanel": "time_panel",
     "TunePanel": "time_panel",

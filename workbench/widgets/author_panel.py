@@ -7,10 +7,13 @@ from typing import Any
 
 from ipywidgets import HTML, Dropdown, Text, Textarea
 
-from workbench.errors import UsageError
+from workbench.core.errors import UsageError
+from workbench.jobs.base import Job
+from workbench.jobs.implementations.job import copy_source
 from workbench.views import html
 from workbench.widgets.drafts import Draft
 from workbench.widgets.parts import Panel, labelled, row
+from workbench.workers import pool
 
 
 class AuthorPanel(Panel):
@@ -49,10 +52,11 @@ class AuthorPanel(Panel):
     def start_from(self, implementation: str) -> Path:
         """Copy an implementation to a new file in the current folder, and watch it."""
         layer = self.session.layer
+        source: str | None
         if not layer.reference:
             request = (layer.name, implementation)
             self.session.cancel()  # It may hold the worker for long, and is about to be stale.
-            source = self.session.ask_worker("workbench.candidates.copies:source_of", request)
+            source = pool.run(Job(copy_source, self.session.where(), request))
         elif not (source := layer.reference.source):
             raise UsageError(f"{layer.name} has no standalone source to copy")
         names = (Path(f"my_{layer.name}{f'_{n}' * (n > 1)}.py") for n in itertools.count(1))

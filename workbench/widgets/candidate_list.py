@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from workbench.candidates import cells
-from workbench.candidates.cell_kernel import CellKernel
-from workbench.candidates.freezing import Candidate, freeze, name_of
+from workbench.candidates.capture import Candidate, freeze, name_of
+from workbench.candidates.op_ref import OpRef
 from workbench.candidates.snapshot import Snapshot
-from workbench.checking.request import Layer
-from workbench.errors import CouldNotRun, UsageError
-from workbench.tracebacks import describe, is_users_file
+from workbench.core.errors import CouldNotRun, UsageError
+from workbench.core.tracebacks import describe, is_users_file
 from workbench.widgets.cell_runs import require_current
-from workbench.widgets.following import Followed, defined_as
+from workbench.widgets.live_arguments import Followed, defined_as
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Frozen:
     files: tuple[str, ...] = ()  # To watch.
 
     @classmethod
-    def of(cls, make: Callable[[], Snapshot | Layer], files: Iterable[str | None]) -> "Frozen":
+    def of(cls, make: Callable[[], Snapshot | OpRef], files: Iterable[str | None]) -> "Frozen":
         own = tuple(filter(None, files))
         try:
             value = make()
@@ -46,8 +45,8 @@ class Frozen:
         return (self.reason, *(each.digest for each in _snapshots(self.value)))
 
 
-def _snapshots(value: Snapshot | Layer | None) -> list[Snapshot]:
-    parts = (value.reference, value.example) if isinstance(value, Layer) else (value,)
+def _snapshots(value: Snapshot | OpRef | None) -> list[Snapshot]:
+    parts = (value.reference, value.example) if isinstance(value, OpRef) else (value,)
     return [part for part in parts if part]
 
 
@@ -57,12 +56,12 @@ def _content(path: str) -> bytes | None:
     return None
 
 
-class Offer:
+class CandidateEntry:
     """A file's address, a `%%kernel` cell, an object of the notebook's, or a fixed version."""
 
     path: str | None = None  # Of a candidate that was given by its address.
 
-    def __init__(self, candidate: Candidate | CellKernel) -> None:
+    def __init__(self, candidate: Candidate | cells.Kernel) -> None:
         self._cell: tuple[str, str | None] | None = None
         self._imported: tuple[Any, bytes | None] = (None, None)
         if isinstance(candidate, str | os.PathLike):
@@ -70,14 +69,14 @@ class Offer:
             if colon:  # The notebook may change its folder later.
                 self.path = os.path.abspath(os.path.expanduser(file))
             candidate = f"{self.path}:{name}" if colon else name
-        self._given = Followed(None if isinstance(candidate, CellKernel) else candidate)
+        self._given = Followed(None if isinstance(candidate, cells.Kernel) else candidate)
         if isinstance(candidate, str):
             self._given.variable = None
-        if kernel := candidate if isinstance(candidate, CellKernel) else self.kernel():
+        if kernel := candidate if isinstance(candidate, cells.Kernel) else self.kernel():
             self._cell = (kernel.name, kernel.op)
         self.is_fixed = isinstance(candidate, Snapshot) and not candidate.implementation
 
-    def kernel(self) -> CellKernel | None:
+    def kernel(self) -> cells.Kernel | None:
         """The `%%kernel` cell that has the last word on it, if one does."""
         if self._cell:
             return cells.find(*self._cell)
@@ -112,32 +111,37 @@ class Offer:
         return f"{path}:{name}" if _content(path) != self._imported[1] else None
 
 
-def source_of(snapshot: Snapshot) -> Offer:
+def source_of(snapshot: Snapshot) -> CandidateEntry:
     """The cell, file or function that still gives this very snapshot; else that, fixed."""
     name = snapshot.name
     function = getattr(sys.modules["__main__"], name, None)
     for source in (cells.find(name), function, snapshot.path and f"{snapshot.path}:{name}"):
-        if source is not None and (offer := Offer(source)).frozen().key == ("", snapshot.digest):
+        if source is not None and (offer := CandidateEntry(source)).frozen().key == (
+            "",
+            snapshot.digest,
+        ):
             return offer
-    return Offer(snapshot)
+    return CandidateEntry(snapshot)
 
 
-class LayerOffer:
+class OpEntry:
     """The op; or the user's reference and example, which may be edited as a candidate is."""
 
     def __init__(
         self,
-        op: Candidate | Layer,
+        op: Candidate | OpRef,
         example: Any,
         kwargs: Mapping[str, Any] | None,
         world_size: int | None,
     ) -> None:
-        self.first = Layer.of(op, example, kwargs, world_size)
+        self.first = OpRef.of(op, example, kwargs, world_size)
         self._reference = None
         self._last = self.first.reference
-        if self._last and not isinstance(op, Layer):
-            self._reference = Offer(op)
-            self._example = Offer(example) if isinstance(example, str) else Followed(example)
+        if self._last and not isinstance(op, OpRef):
+            self._reference = CandidateEntry(op)
+            self._example = (
+                CandidateEntry(example) if isinstance(example, str) else Followed(example)
+            )
             self._kwargs = Followed(kwargs)
 
     def freeze_reference(self) -> Snapshot:
@@ -148,22 +152,24 @@ class LayerOffer:
         assert self._last
         return self._last
 
-    def _freeze(self) -> Layer:
+    def _freeze(self) -> OpRef:
         if not self._reference:
             return self.first
         example = self._example
-        given = example.freeze() if isinstance(example, Offer) else example.now()
-        return Layer.of(self.freeze_reference(), given, self._kwargs.now())
+        given = example.freeze() if isinstance(example, CandidateEntry) else example.now()
+        return OpRef.of(self.freeze_reference(), given, self._kwargs.now())
 
     def frozen(self) -> Frozen:
         parts = (self._reference, self._example) if self._reference else ()
-        return Frozen.of(self._freeze, [part.path for part in parts if isinstance(part, Offer)])
+        return Frozen.of(
+            self._freeze, [part.path for part in parts if isinstance(part, CandidateEntry)]
+        )
 
 
-class ReferenceOffer(Offer):
+class ReferenceEntry(CandidateEntry):
     """A layer's own reference, as a candidate."""
 
-    def __init__(self, layer: LayerOffer) -> None:
+    def __init__(self, layer: OpEntry) -> None:
         super().__init__("reference")
         self._layer = layer
 
@@ -171,7 +177,7 @@ class ReferenceOffer(Offer):
         return self._layer.freeze_reference()
 
 
-def label_of(candidate: Candidate | CellKernel) -> str:
-    if isinstance(candidate, CellKernel):
+def label_of(candidate: Candidate | cells.Kernel) -> str:
+    if isinstance(candidate, cells.Kernel):
         return candidate.name
     return str(candidate) if isinstance(candidate, str | os.PathLike) else name_of(candidate)

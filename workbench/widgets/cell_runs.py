@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from workbench.candidates import cells
-from workbench.candidates.reach import innermost_function
+from workbench.candidates.dependencies import innermost_function
 from workbench.candidates.snapshot import Snapshot
-from workbench.errors import CouldNotRun
+from workbench.core.errors import CouldNotRun
 
 _DEFINITION = re.compile(r"^def\s+(\w+)", re.MULTILINE)
 _left_behind: dict[str, tuple[dict[str, Any], Any]] = {}  # A name's namespace, and its old value.
@@ -48,4 +48,4 @@ def require_current(snapshot: Snapshot) -> None:
         texts = [chunk.text for chunk in snapshot.chunks if chunk.filename == filename]
         texts += [snapshot.files.get(filename, "")] if snapshot.pickled else []
         if name in _DEFINITION.findall("\n".join(texts)):
-            raise CouldNotRun(f"the cell that redefines {name} failed; mend it and run it again")
+            raise CouldNotRun(f"the cell that redefines {name} failed; fix it and run it again")

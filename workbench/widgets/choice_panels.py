@@ -5,8 +5,8 @@ from typing import Any
 
 from ipywidgets import HTML, Checkbox, Dropdown, Text
 
-from workbench.cases.recipe import DTYPES, VALUES
-from workbench.devices.targets import fake_names
+from workbench.core.case import DTYPES, VALUES
+from workbench.core.targets import fake_names
 from workbench.views import html
 from workbench.widgets.parts import Panel, labelled, row
 from workbench.widgets.state import ALL, AUTO

@@ -6,7 +6,7 @@ from typing import Any
 
 from ipywidgets import HTML, Dropdown
 
-from workbench.cases.recipe import Case
+from workbench.core.case import Case
 from workbench.views import figures, html
 from workbench.widgets.drawings import Grid, Plot, plotly_loader
 from workbench.widgets.parts import Panel, labelled, row
@@ -26,7 +26,7 @@ class DiffPanel(Panel):
         self.on("grid case", self._draw_selection)
         self.on("diff", self._draw_diff)
         self.session.want("diff")
-        others = lambda: [("the truth", ""), *self.session.names]  # noqa: E731
+        others = lambda: [("the fp64 reference", ""), *self.session.names]  # noqa: E731
         controls = row(
             self.bound(labelled(Dropdown, "Against", 200), "against", others),
             self.outputs,

@@ -4,8 +4,8 @@ import tokenize
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workbench.errors import UsageError
-from workbench.shipping.destination import write_atomically
+from workbench.core.errors import UsageError
+from workbench.core.files import write_atomically
 
 
 @dataclass

@@ -7,8 +7,8 @@ from typing import Any
 
 from ipywidgets import HTML
 
-from workbench.errors import UsageError
-from workbench.history import Run
+from workbench.api.history import Run
+from workbench.core.errors import UsageError
 from workbench.views import html
 from workbench.views.badges import badge
 from workbench.widgets.drawings import ListBox

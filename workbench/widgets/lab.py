@@ -6,7 +6,7 @@ from typing import Any
 from ipywidgets import Tab
 
 from workbench.widgets.author_panel import AuthorPanel
-from workbench.widgets.choosing import Picker, VerdictPanel
+from workbench.widgets.choice_panels import Picker, VerdictPanel
 from workbench.widgets.diff_panel import DiffPanel
 from workbench.widgets.history_panel import HistoryPanel
 from workbench.widgets.parts import Panel

@@ -5,8 +5,8 @@ import linecache
 import sys
 from typing import Any
 
-from workbench.candidates.reach import global_names, innermost_function
-from workbench.tracebacks import is_users_file
+from workbench.candidates.dependencies import global_names, innermost_function
+from workbench.core.tracebacks import is_users_file
 
 Variable = tuple[dict[str, Any], str]  # A namespace, and a name in it.
 

@@ -13,7 +13,7 @@ from IPython.core.error import UsageError
 from workbench.candidates import cells
 from workbench.candidates.cell_kernel import CellKernel
 from workbench.candidates.snapshot import Chunk
-from workbench.devices.declarations import declared
+from workbench.core.declarations import declared
 from workbench.widgets.cell_runs import follow_cells
 from workbench.widgets.lifetime import running_cell
 
@@ -45,14 +45,14 @@ def _require_known(op: str, name: str, namespace: dict[str, Any]) -> None:
 
     if op not in (known := sorted({*OPS, NAME, *layers})):
         close = difflib.get_close_matches(op.lower(), known, n=1)
-        mend = f"did you mean {close[0]!r}?" if close else f"the ops are {', '.join(known)}."
+        fix = f"did you mean {close[0]!r}?" if close else f"the ops are {', '.join(known)}."
         raise UsageError(
-            f"unknown op {op!r}; {mend} For a layer of your own, define its reference or open "
+            f"unknown op {op!r}; {fix} For a layer of your own, define its reference or open "
             "its Lab first, or leave the op out."
         )
 
 
-def _withdraw(reason: str, is_outdated: Callable[[CellKernel], bool]) -> None:
+def _withdraw(reason: str, is_outdated: Callable[[cells.Kernel], bool]) -> None:
     for kernel in filter(is_outdated, cells.kernels.values()):
         kernel.withdrawn = reason
 
@@ -63,7 +63,7 @@ def load_ipython_extension(shell: Any) -> None:
         op, name, *extra = [*line.split(), None, None]
         name, namespace, cell_id = name or _last_launcher(cell), shell.user_ns, running_cell(shell)
 
-        def is_from_here(older: CellKernel) -> bool:
+        def is_from_here(older: cells.Kernel) -> bool:
             return cell_id is not None and older.cell_id == cell_id
 
         try:

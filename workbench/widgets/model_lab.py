@@ -8,23 +8,23 @@ from typing import Any
 
 from ipywidgets import HTML, Button, Checkbox, Dropdown, IntProgress, Text, VBox
 
+from workbench.api.e2e import ModelReport, e2e, parse_swaps
+from workbench.candidates.capture import Candidate, name_of
 from workbench.candidates.fingerprint import fingerprint
-from workbench.candidates.freezing import Candidate, name_of
-from workbench.cases.recipe import DTYPES, dtype_name, several
-from workbench.devices.targets import fake_names
-from workbench.errors import UsageError
-from workbench.models.api import e2e, parse_swaps
-from workbench.models.report import ModelReport, Progress
+from workbench.core.case import DTYPES, dtype_name, several
+from workbench.core.errors import UsageError
+from workbench.core.reports.model import Progress
+from workbench.core.targets import fake_names
+from workbench.jobs import target_choice
 from workbench.views import html, model_figures, model_html, model_summary
+from workbench.widgets.candidate_list import CandidateEntry, Frozen, label_of
 from workbench.widgets.drawings import Connection, Plot, plotly_loader
-from workbench.widgets.following import Followed
 from workbench.widgets.lifetime import until_its_cell_runs_again
-from workbench.widgets.offers import Frozen, Offer, label_of
+from workbench.widgets.live_arguments import Followed
 from workbench.widgets.parts import error_html, labelled, row
 from workbench.widgets.runner import Runner, Task
 from workbench.widgets.state import AUTO
-from workbench.widgets.watching import Watcher, production, stamps_of, surroundings
-from workbench.workers import targeting
+from workbench.widgets.watcher import Watcher, production, stamps_of, surroundings
 
 
 class ModelLab(VBox):
@@ -55,8 +55,10 @@ class ModelLab(VBox):
         self.error: Exception | None = None
         self._runner = Runner(self._show_activity, self._show_error)
         labels = _labels([*(swap or {}).values()])
-        self._offers = {label: Offer(each) for label, each in zip(labels, (swap or {}).values())}
-        self._swapped: dict[str, Offer] | None = None  # None until a run starts.
+        self._offers = {
+            label: CandidateEntry(each) for label, each in zip(labels, (swap or {}).values())
+        }
+        self._swapped: dict[str, CandidateEntry] | None = None  # None until a run starts.
         self._key: object = None
 
         targets = [
@@ -119,7 +121,7 @@ class ModelLab(VBox):
             except UsageError as error:
                 return self._show_error(error)
             for label in swaps.values():
-                self._offers.setdefault(label, Offer(label))
+                self._offers.setdefault(label, CandidateEntry(label))
             self._swapped = {text: self._offers[label] for text, label in swaps.items()}
             frozen, arguments, self._key = self._look()
             choices = {
@@ -132,7 +134,7 @@ class ModelLab(VBox):
 
             def work(stop: threading.Event) -> ModelReport:
                 if reason := "\n".join(each.reason for each in frozen.values() if each.reason):
-                    where = targeting.resolve(choices["target"], arguments.get("cluster"))
+                    where = target_choice.resolve(choices["target"], arguments.get("cluster"))
                     return ModelReport(self._name, where.name, False, reason=reason)
                 return e2e(**arguments, **choices, on_progress=self._show_progress, cancel=stop)
 
@@ -203,7 +205,7 @@ class ModelLab(VBox):
             words = html.banner(report.status, model_summary.headline(report))
         self._verdict.value = html.panel(words)
         self._details.value = "" if report is None else html.panel(model_html.model_details(report))
-        self._open.layout.display = None if report is not None and report.handover else "none"
+        self._open.layout.display = None if report is not None and report.failing_call else "none"
 
     def _show_error(self, error: Exception) -> None:
         self.error, self._details.value = error, error_html(error)

@@ -5,9 +5,9 @@ from typing import Any
 
 import ipywidgets
 
-from workbench.checking.report import CheckReport
-from workbench.errors import UsageError
-from workbench.tracebacks import describe
+from workbench.api.check import CheckReport
+from workbench.core.errors import UsageError
+from workbench.core.tracebacks import describe
 from workbench.views import html
 from workbench.widgets.drawings import Connection
 from workbench.widgets.lifetime import until_its_cell_runs_again

@@ -9,23 +9,31 @@ from typing import Any, NamedTuple
 
 from traitlets import observe
 
+from workbench.api.bench import bench
+from workbench.api.check import CheckReport, check
+from workbench.api.diff import diff
+from workbench.api.history import History
 from workbench.candidates import cells
-from workbench.candidates.cell_kernel import CellKernel
-from workbench.candidates.freezing import PRODUCTION, Candidate, name_of
+from workbench.candidates.capture import PRODUCTION, Candidate, name_of
+from workbench.candidates.op_ref import OpRef
 from workbench.candidates.snapshot import Snapshot
-from workbench.cases.recipe import dtype_name
-from workbench.checking.api import check
-from workbench.checking.diff import Diff, diff
-from workbench.checking.report import CheckReport
-from workbench.checking.request import Layer
-from workbench.devices.declarations import FakeDevice
-from workbench.errors import UsageError
-from workbench.history import History
-from workbench.timing.api import bench
-from workbench.widgets.offers import Frozen, LayerOffer, Offer, ReferenceOffer, label_of, source_of
+from workbench.core.case import dtype_name
+from workbench.core.declarations import FakeDevice
+from workbench.core.errors import UsageError
+from workbench.core.reports.diff import Diff
+from workbench.jobs.base import Job
+from workbench.jobs.implementations.job import list_implementations
+from workbench.widgets.candidate_list import (
+    CandidateEntry,
+    Frozen,
+    OpEntry,
+    ReferenceEntry,
+    label_of,
+    source_of,
+)
 from workbench.widgets.runner import Runner, Task
 from workbench.widgets.state import ALL, State
-from workbench.widgets.watching import Watcher, production, surroundings
+from workbench.widgets.watcher import Watcher, production, surroundings
 from workbench.workers import pool
 
 _CHECK, _DIFF, _LIST, ACTION, _GRID, _QUICK_TIMING, _TIMING = range(7)
@@ -62,23 +70,23 @@ class Session(State):
         self._is_started = False
         if unknown := choices.keys() - {"values", "shape", "backward"}:
             raise TypeError(f"unknown option {unknown.pop()!r}")
-        self._layer = LayerOffer(op, example, kwargs, world_size)
+        self._layer = OpEntry(op, example, kwargs, world_size)
         layer = self._layer.first
         super().__init__(layer, target, **choices, cluster=cluster, dtype=dtype_name(dtype))
         self.history = History(history)
         self.wanted: set[str] = set()
         self.runner = Runner(self._on_start, self.fail)
-        self.candidates: dict[str, Offer] = {}
+        self.candidates: dict[str, CandidateEntry] = {}
         self._seen: _Seen | None = None
         self._has_compiled_peer: set[Any] = set()
         self._progress_shown = 0.0
         if layer.reference:
-            self.candidate = self._offer("reference", ReferenceOffer(self._layer))
+            self.candidate = self._offer("reference", ReferenceEntry(self._layer))
         else:
             self.candidate = self._register(PRODUCTION)
         for kernel in [*cells.kernels.values()]:
             self.on_kernel(kernel)
-        if isinstance(op, Layer) and isinstance(candidate, Snapshot):  # From a model's report.
+        if isinstance(op, OpRef) and isinstance(candidate, Snapshot):  # From a model's report.
             self.candidate = self._offer(candidate.name, source_of(candidate))
         elif candidate is not None:
             self.candidate = self._register(candidate)
@@ -100,7 +108,7 @@ class Session(State):
             if self.report is not None:
                 self._follow_up()
 
-    def add(self, candidate: Candidate | CellKernel, name: str | None = None) -> None:
+    def add(self, candidate: Candidate | cells.Kernel, name: str | None = None) -> None:
         """Offer this candidate, and choose it."""
         with self.runner.lock:
             name = self._register(candidate, name)
@@ -108,15 +116,15 @@ class Session(State):
                 self.refresh()
             self.candidate = name
 
-    def _register(self, candidate: Candidate | CellKernel, name: str | None = None) -> str:
-        return self._offer(name or label_of(candidate), Offer(candidate))
+    def _register(self, candidate: Candidate | cells.Kernel, name: str | None = None) -> str:
+        return self._offer(name or label_of(candidate), CandidateEntry(candidate))
 
-    def _offer(self, name: str, offer: Offer) -> str:
+    def _offer(self, name: str, offer: CandidateEntry) -> str:
         self.candidates[name] = offer
         self.names = tuple(self.candidates)
         return name
 
-    def on_kernel(self, kernel: CellKernel) -> None:
+    def on_kernel(self, kernel: cells.Kernel) -> None:
         if kernel.is_for(self.op) and not self.is_closed:
             self.add(kernel)
 
@@ -228,12 +236,9 @@ class Session(State):
         if self.snapshot:
             self.last_run = self.history.add(self.snapshot, report)
 
-    def ask_worker(self, function: str, request: Any, stop: threading.Event | None = None) -> Any:
-        return pool.run(pool.Job(function, self.where(), request, cancel=stop))
-
     def _list(self, stop: threading.Event) -> tuple[str, ...]:
-        function = "workbench.candidates.copies:implementations_of"
-        return self.ask_worker(function, (self.layer.name,), stop)[self.layer.name]
+        ops: tuple[str, ...] = (self.layer.name,)
+        return pool.run(Job(list_implementations, self.where(), ops, cancel=stop))[ops[0]]
 
     def _on_list(self, names: tuple[str, ...]) -> None:
         for name in names:

@@ -9,8 +9,8 @@ from typing import Any
 
 from ipywidgets import HTML
 
-from workbench.errors import UsageError
-from workbench.shipping.promotion import Promotion, plan_promotion
+from workbench.api.promote import Promotion, plan_promotion
+from workbench.core.errors import UsageError
 from workbench.views import html
 from workbench.widgets.parts import Panel, row
 

@@ -5,13 +5,13 @@ from typing import Any
 from traitlets import Any as Anything
 from traitlets import Bool, HasTraits, Int, Tuple, Unicode
 
-from workbench.cases.recipe import EXAMPLE, VALUES, Case, dtype_name
-from workbench.checking.request import Layer
-from workbench.devices import targets
-from workbench.devices.declarations import FakeDevice
-from workbench.devices.targets import Target
-from workbench.errors import UsageError
-from workbench.workers import targeting
+from workbench.candidates.op_ref import OpRef
+from workbench.core import targets
+from workbench.core.case import EXAMPLE, VALUES, Case, dtype_name
+from workbench.core.declarations import FakeDevice
+from workbench.core.errors import UsageError
+from workbench.core.targets import Target
+from workbench.jobs import target_choice
 
 ALL, AUTO = "all", "default"
 _MOST_TIMED_ELEMENTS = 5_000_000  # Unless a shape is asked for: an edit should be timed in seconds.
@@ -46,7 +46,7 @@ class State(HasTraits):
     is_timing_unfinished = Bool(False)  # A timing is still to come, or was cancelled.
     is_closed = Bool(False)
 
-    def __init__(self, layer: Layer, target: str | FakeDevice | None, **choices: Any) -> None:
+    def __init__(self, layer: OpRef, target: str | FakeDevice | None, **choices: Any) -> None:
         super().__init__(**choices)
         self.layer = layer
         self._device = target if isinstance(target, FakeDevice) else None
@@ -63,7 +63,7 @@ class State(HasTraits):
 
     def where(self) -> Target:
         """This may start a worker or reach a cluster, so it belongs in the background."""
-        return targeting.resolve(self.options["target"], self.cluster)
+        return target_choice.resolve(self.options["target"], self.cluster)
 
     @property
     def cases(self) -> list[Case] | None:

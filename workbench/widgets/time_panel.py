@@ -7,8 +7,8 @@ from typing import Any
 
 from ipywidgets import HTML, BoundedIntText, Text
 
-from workbench.errors import UsageError
-from workbench.timing.tuning import TuneReport, tune
+from workbench.api.tune import TuneReport, tune
+from workbench.core.errors import UsageError
 from workbench.views import figures, html
 from workbench.widgets.drawings import Plot, plotly_loader
 from workbench.widgets.parts import Panel, labelled, row
@@ -62,7 +62,9 @@ class TunePanel(Panel):
 
         def work(stop: threading.Event) -> TuneReport:
             def progress(report: TuneReport) -> None:
-                session.show_progress(len(report.sound) + len(report.dropped), report.planned)
+                session.show_progress(
+                    len(report.valid_configs) + len(report.dropped), report.planned
+                )
 
             options = session.timed() | session.options
             return tune(*given, budget=budget, **options, on_result=progress, cancel=stop)

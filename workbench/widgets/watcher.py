@@ -15,8 +15,8 @@ from pathlib import Path
 from IPython.core.getipython import get_ipython
 
 from workbench.candidates import cells
-from workbench.errors import UsageError
-from workbench.shipping.destination import destination
+from workbench.core.errors import UsageError
+from workbench.jobs.promote.destination import destination
 from workbench.widgets.cell_runs import follow_cells
 from workbench.workers import environment
 

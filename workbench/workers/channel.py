@@ -31,7 +31,7 @@ class Channel:
         self._incoming.register(connection, select.POLLIN)
         self._events: list[Any] = []
         self._last_alive = self._last_flush = 0.0
-        self.is_spoiled = False  # The device or the process can no longer be trusted.
+        self.needs_restart = False  # The device or the process can no longer be trusted.
 
     def send(self, tag: str, payload: Any = None) -> None:
         for stream in filter(None, (sys.__stdout__, sys.__stderr__)):

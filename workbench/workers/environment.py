@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from workbench.devices.targets import Target
+from workbench.core.targets import Target
 from workbench.workers import scratch
 
 _OURS = {

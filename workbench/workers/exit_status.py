@@ -3,7 +3,7 @@
 import re
 import signal
 
-from workbench.tracebacks import is_users_file
+from workbench.core.tracebacks import is_users_file
 
 _STACK_LINE = re.compile(r'^  File "(.*)", line (\d+) in (\S+)$', re.MULTILINE)
 

@@ -7,12 +7,12 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from workbench.devices.targets import Target
-from workbench.errors import UsageError
+from workbench.core.memory import memory_limit
+from workbench.core.targets import Target
 from workbench.workers import protocol
 from workbench.workers.activity import Activity
 from workbench.workers.environment import Caller
-from workbench.workers.job import Job
+from workbench.workers.job import Job, Request, Result, WarmUp
 from workbench.workers.process import Template
 from workbench.workers.protocol import WorkerLost
 
@@ -25,28 +25,16 @@ _templates: dict[Target, Template] = {}
 _locks: defaultdict[Target, threading.Lock] = defaultdict(threading.Lock)
 
 
-def memory_limit() -> int:
-    """The most that a job may hold: half the machine, or 3/4 of a JupyterHub or Binder limit."""
-    if gigabytes := os.environ.get("WORKBENCH_MEMORY_GB"):
-        try:
-            return int(float(gigabytes) * 2**30)
-        except ValueError:
-            raise UsageError(f"WORKBENCH_MEMORY_GB must be a number, not {gigabytes!r}") from None
-    if (limit := os.environ.get("MEM_LIMIT", "")).isdigit():
-        return int(limit) * 3 // 4
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-
-
-def run(job: Job) -> Any:
+def run(job: Job[Request, Result]) -> Result:
     with _locks[job.target]:
-        return _Watch(_template_for(job.target), job).result()
+        return _Watch(_template_for(job.target, job.warm_up), job).result()
 
 
-def _template_for(target: Target) -> Template:
+def _template_for(target: Target, warm_up: WarmUp) -> Template:
     if target in _templates and not _templates[target].is_current():
         _templates.pop(target).kill()
     if target not in _templates:
-        _templates[target] = Template(target)
+        _templates[target] = Template(target, warm_up)
     if not _templates[target].worker.is_running():
         _templates[target].replace_worker()
     return _templates[target]
@@ -115,7 +103,7 @@ class _Watch:
                         self.job.on_event(event)
                 case protocol.READ_LINE, _:
                     self._pass_on_a_line()
-                case protocol.SPOILED, _:
+                case protocol.NEEDS_RESTART, _:
                     self.is_reusable = False
                 case tag, value:
                     return tag, value

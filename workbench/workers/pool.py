@@ -5,31 +5,31 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from workbench.devices.targets import Target
-from workbench.errors import UsageError
+from workbench.core.errors import UsageError
+from workbench.core.targets import Target
 from workbench.workers import local
 from workbench.workers.cluster import nodes
-from workbench.workers.cluster.connecting import connect
-from workbench.workers.job import DEFAULT_TIMEOUT, Job
+from workbench.workers.cluster.connection import connect
+from workbench.workers.job import DEFAULT_TIMEOUT, Job, Request, Result
 from workbench.workers.protocol import Cancelled
 
-__all__ = ["DEFAULT_TIMEOUT", "Job", "fan_out", "run", "shutdown"]
+__all__ = ["DEFAULT_TIMEOUT", "fan_out", "run", "shutdown"]
 Item = TypeVar("Item")
 _WATCH_SECONDS = 0.1
 
 
-def run(job: Job) -> Any:
+def run(job: Job[Request, Result]) -> Result:
     """The job's result. Raises what it raised, or WorkerLost, or Cancelled."""
     if not job.timeout > 0:
         raise UsageError(f"timeout must be above zero, not {job.timeout}")
     if job.target.cluster is None:
         return local.run(job)
     connect(job.target.cluster)
-    from workbench.workers.cluster import running
+    from workbench.workers.cluster import relay
 
-    return running.run(job)
+    return relay.run(job)
 
 
 def fan_out(

@@ -11,10 +11,9 @@ import sys
 import warnings
 from collections.abc import Iterable
 
-from workbench.tracebacks import is_users_file
+from workbench.core.tracebacks import is_users_file
 from workbench.workers import forks
 
-_AT_ONCE = ("workers.serve", "checking.job", "checking.tiles", "timing.job")
 # Not `promoted`, which is the user's, and not our Triton kernels, which ask about the device.
 _OURS = r"workbench|layerops(?!.*\.(promoted|gpu)\b)"
 _ON_ANY_TARGET = re.compile(rf"({_OURS}|torch|numba|triton|numpy|ml_dtypes|sympy)(\.|$)")
@@ -32,8 +31,7 @@ _known: set[str] = set()
 
 
 def start() -> None:
-    for name in _AT_ONCE:
-        importlib.import_module(f"workbench.{name}")
+    """Once the template has imported our own code."""
     # Once glibc has freed a block this large, it reuses smaller ones, as in any long-lived process.
     bytes(_HEAP_BYTES)
     _known.update(sys.modules)

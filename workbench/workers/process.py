@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from workbench.devices.targets import Target
-from workbench.workers import endings, environment, protocol, scratch, template
+from workbench.core.targets import Target
+from workbench.workers import environment, exit_status, protocol, scratch, template
 from workbench.workers.activity import ActivityFile
 from workbench.workers.forks import Fork
+from workbench.workers.job import WarmUp
 from workbench.workers.output import Output
 
 _EXIT_SECONDS = 2.0
@@ -30,16 +31,18 @@ class Usage(NamedTuple):
 class Template:
     """It has one `worker`, which takes the jobs and asks for any other fork that they need."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, warm_up: WarmUp) -> None:
+        self._warm_up = warm_up
         self._target, self._made_from = target, self._ingredients(target)
         listening, self._requests = socket.socketpair(type=socket.SOCK_DGRAM)
         watched, self._lifeline = os.pipe()
         inherited = (listening.fileno(), self._requests.fileno(), watched)
         self._scratch, self._scratch_lock = scratch.create()
         self.activity = ActivityFile(self._scratch)
-        how = () if environment.can_fork(target) else (template.SPAWN,)
+        start = f"{warm_up.__module__}:{warm_up.__qualname__}"
+        how = start if environment.can_fork(target) else template.SPAWN
         self._process = subprocess.Popen(
-            template.command("template", *inherited, *how),
+            template.command("template", *inherited, how),
             pass_fds=inherited,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -75,7 +78,7 @@ class Template:
 
     def prepare_for_a_job(self) -> None:
         if not self.worker.connection.closed:
-            self.worker.send((protocol.PREPARE, (self._target, True)))
+            self.worker.send((protocol.PREPARE, (self._target, self._warm_up, True)))
 
     def receive(self, seconds: float, output: Output) -> tuple[str, Any] | None:
         """The next message, if one comes in time. Raises EOFError once the worker is gone."""
@@ -118,7 +121,7 @@ class Template:
 
     def how_it_ended(self, code: int | None, output: Output) -> tuple[str, str]:
         """The kind of ending and a sentence about it, for a process that has stopped answering."""
-        return endings.ending(code, self._where(output))
+        return exit_status.ending(code, self._where(output))
 
     def workers_exit_code(self) -> int | None:
         if (code := self.worker.exit_code(_EXIT_SECONDS)) is not None:
@@ -137,7 +140,7 @@ class Template:
     def _where(self, output: Output) -> str:
         output.drain("stdout", self._pipes["stdout"])
         output.drain("stderr", self._pipes["stderr"], show=False)
-        return endings.users_place(output.tail)
+        return exit_status.users_place(output.tail)
 
     def kill(self) -> None:
         members = []

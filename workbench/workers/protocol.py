@@ -7,7 +7,7 @@ from workbench.workers.activity import Activity
 # To the worker.
 PREPARE, JOB, CALL, CANCEL, LINE = "prepare", "job", "call", "cancel", "line"
 # From the worker.
-ALIVE, EVENT, EVENTS, READ_LINE, SPOILED = "alive", "event", "events", "read line", "spoiled"
+ALIVE, EVENT, EVENTS, READ_LINE, NEEDS_RESTART = "alive", "event", "events", "read line", "restart"
 # From the worker, to end a job or a call.
 DONE, RAISED, CANCELLED, ENDED = "done", "raised", "cancelled", "ended"
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+from workbench.core.errors import CouldNotRun
+from workbench.core.targets import Target
 from workbench.devices.device import Device
-from workbench.devices.targets import Target
-from workbench.errors import CouldNotRun
-from workbench.workers import preloading, protocol
+from workbench.workers import preload, protocol
 from workbench.workers.channel import FLUSH_SECONDS, Channel, soon
 from workbench.workers.environment import Caller
 from workbench.workers.forks import Fork
+from workbench.workers.job import WarmUp
 
 Served = TypeVar("Served")
 Result = TypeVar("Result")
@@ -36,7 +37,7 @@ def outcome_of(call: Callable[[], Any], channel: Channel) -> tuple[str, Any]:
     except BaseException as error:
         if type(error).__module__.startswith("workbench."):
             return protocol.RAISED, error
-        channel.is_spoiled = True
+        channel.needs_restart = True
         return protocol.RAISED, CouldNotRun(f"the worker failed:\n{traceback.format_exc()}")
 
 
@@ -47,22 +48,22 @@ def answer_calls(kind: Callable[[Device, Channel], Any], device: Device, channel
         channel.expect_a_message()
         method, args, kwargs = channel.receive()[1]
         outcome = outcome_of(partial(method, served, *args, **kwargs), channel)
-        preloading.request(device.target.is_fake)
-        if channel.is_spoiled:
-            channel.send(protocol.SPOILED)
+        preload.request(device.target.is_fake)
+        if channel.needs_restart:
+            channel.send(protocol.NEEDS_RESTART)
         channel.send(*outcome)
 
 
 def is_shareable(device: Device) -> bool:
     """Whether several processes may use it at once. Gaudi and TPU allow only one."""
-    return device.place.type in ("cpu", "meta", "cuda")
+    return device.torch_device.type in ("cpu", "meta", "cuda")
 
 
-def keep_a_spare(device: Device) -> None:
+def keep_a_spare(device: Device, warm_up: WarmUp) -> None:
     """So that the next job finds a fork with its device open, which on a GPU takes a while."""
     if device.target not in _spares and is_shareable(device):
         spare = _spares[device.target] = Fork()
-        spare.send((protocol.PREPARE, (device.target, False)))
+        spare.send((protocol.PREPARE, (device.target, warm_up, False)))
 
 
 def end_job() -> None:
@@ -92,7 +93,7 @@ class Remote(Generic[Served]):
         for connection in (self.fork.connection, channel.connection):
             self._incoming.register(connection, select.POLLIN)
         _open.append(self)
-        self.fork.send((protocol.JOB, (f"{__name__}:answer_calls", target, kind, Caller.here())))
+        self.fork.send((protocol.JOB, (answer_calls, target, kind, Caller.here())))
 
     def start(
         self,
@@ -122,8 +123,8 @@ class Remote(Generic[Served]):
                 case protocol.RAISED, error:
                     self.is_busy = False
                     raise error
-                case protocol.SPOILED, _:
-                    self._channel.is_spoiled = True
+                case protocol.NEEDS_RESTART, _:
+                    self._channel.needs_restart = True
                 case protocol.READ_LINE, _:
                     self.fork.send((protocol.LINE, self._channel.read_line()))
                 case tag, value:

@@ -8,6 +8,7 @@ import faulthandler
 import fcntl
 import gc
 import os
+import pkgutil
 import select
 import signal
 import socket
@@ -17,9 +18,9 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from workbench.workers import forks, preloading
+from workbench.workers import forks, preload
 
-SPAWN = "spawn"  # As the last argument: each worker is a new interpreter, and not a copy.
+SPAWN = "spawn"  # In place of the warm-up's name: each worker is a new interpreter, not a copy.
 _MOST_REQUEST_BYTES = 2**20
 
 
@@ -42,7 +43,7 @@ def _watch(lifeline: int) -> None:
 
 
 def _work(requests: int, connection: int, lifeline: int) -> NoReturn:
-    from workbench.workers.serve import serve
+    from workbench.workers.worker import serve
 
     for inherited in (requests, connection, lifeline):
         os.set_inheritable(inherited, False)
@@ -95,7 +96,7 @@ class _Template:
 
     def _fork(self, connection: int, lifeline: int, reporting: int) -> None:
         if self._wanted and not self._spawns:
-            preloading.load(self._wanted)
+            preload.load(self._wanted)
         self._wanted.clear()
         gc.freeze()  # A collection in the fork would touch, and so copy, every page.
         if not (pid := os.fork()):
@@ -121,7 +122,7 @@ class _Template:
         for descriptor in (self._lifeline, self._woken, self._waking, *self._reporting.values()):
             os.close(descriptor)
         inherited = self._requests, connection, lifeline
-        if not (self._spawns or preloading.has_touched_a_gpu()):
+        if not (self._spawns or preload.has_touched_a_gpu()):
             _work(*inherited)
         for descriptor in inherited:
             os.set_inheritable(descriptor, True)
@@ -141,7 +142,10 @@ def main(role: str, *words: str) -> None:
     listening, requests, lifeline = descriptors
     die_with_owner(lifeline)
     if not spawns:
-        preloading.start()
+        import workbench.workers.worker  # noqa: F401
+
+        pkgutil.resolve_name(words[3])()
+        preload.start()
     _Template(listening, requests, lifeline, spawns).run()
 
 

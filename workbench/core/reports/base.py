@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any, Literal
 
-from workbench.cases.recipe import Case
+from workbench.core.case import Case
 
 Status = Literal["passed", "failed", "could_not_run"]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 from typing import Literal
 
-from workbench.cases.recipe import Case
-from workbench.checking.report import CheckReport
-from workbench.reports import Report, Status
+from workbench.core.case import Case
+from workbench.core.reports.base import Report, Status
+from workbench.core.reports.check import CheckData
 
 LEAST_NOISE = 0.03
 _LEAST_SLOWDOWN = 1.05
@@ -69,7 +69,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Cell:
+class Measurement:
     """One input. On a fake GPU there is only a `bound`, from the chip's published rates."""
 
     case: Case
@@ -83,7 +83,7 @@ class Cell:
     left_out: dict[str, str] = field(default_factory=dict)  # Who was not timed, and why.
     peak_bytes: int | None = None  # That one call takes from torch, its output included.
     profile: tuple[Step, ...] = ()
-    ran_on: str = ""  # With its peers. On a cluster, another cell may have run elsewhere.
+    ran_on: str = ""  # With its peers. On a cluster, another measurement may have run elsewhere.
 
     @property
     def fastest_peer(self) -> Timing | None:
@@ -143,66 +143,68 @@ class Crossover:
 
 
 @dataclass(repr=False)
-class BenchReport(Report):
+class BenchData(Report):
     op: str
     candidate: str
     target: str
     is_fake: bool
-    check: CheckReport
+    check: CheckData
     ran_on: str = ""
     planned: int = 0
-    cells: list[Cell] = field(default_factory=list)
+    cells: list[Measurement] = field(default_factory=list)
     first_call: float | None = None  # In its worker, with whatever that had to load or compile.
     reason: str = ""
     against: str | None = None  # A revision, whose version of the kernel is the one peer.
 
     @property
     def has_slowed(self) -> bool:
-        return self.against is not None and any(cell.is_slowdown for cell in self.cells)
+        return self.against is not None and any(
+            measurement.is_slowdown for measurement in self.cells
+        )
 
     @property
     def status(self) -> Status:
         if (
             self.check.status == "failed"
-            or any(cell.fault for cell in self.cells)
+            or any(measurement.fault for measurement in self.cells)
             or self.has_slowed
         ):
             return "failed"
-        is_measured = self.is_fake or any(cell.candidate for cell in self.cells)
+        is_measured = self.is_fake or any(measurement.candidate for measurement in self.cells)
         return (
             "passed" if self.check.passed and is_measured and not self.reason else "could_not_run"
         )
 
     @property
     def speedup(self) -> float | None:
-        """The geometric mean over each cell's fastest peer.
+        """The geometric mean over each measurement's fastest peer.
 
-        A failing kernel has none, and nor has a run in which most cells were too noisy to call.
+        A failing kernel has none, and nor has a run that was mostly too noisy to call.
         """
-        speedups = [cell.speedup for cell in self.cells if cell.speedup]
-        is_called = len(speedups) > sum(cell.is_noisy for cell in self.cells)
+        speedups = [measurement.speedup for measurement in self.cells if measurement.speedup]
+        is_called = len(speedups) > sum(measurement.is_noisy for measurement in self.cells)
         return statistics.geometric_mean(speedups) if is_called and self.passed else None
 
     def curves(self, dtype: str) -> dict[str, dict[int, Timing]]:
         """For the candidate and each peer, its timing at each size in bytes."""
         found: dict[str, dict[int, Timing]] = {}
-        for cell in sorted(self.cells, key=lambda cell: cell.bytes):
-            if cell.candidate and cell.case.dtype == dtype:
-                found.setdefault(self.candidate, {})[cell.bytes] = cell.candidate
-                for peer in cell.peers:
-                    found.setdefault(peer.name, {}).setdefault(cell.bytes, peer)
+        for measurement in sorted(self.cells, key=lambda measurement: measurement.bytes):
+            if measurement.candidate and measurement.case.dtype == dtype:
+                found.setdefault(self.candidate, {})[measurement.bytes] = measurement.candidate
+                for peer in measurement.peers:
+                    found.setdefault(peer.name, {}).setdefault(measurement.bytes, peer)
         return found
 
     def crossovers(self) -> list[Crossover]:
         """Sizes with a tie, or too noisy to call, are passed over: noise crosses nothing."""
         found = []
-        for dtype in dict.fromkeys(cell.case.dtype for cell in self.cells):
+        for dtype in dict.fromkeys(measurement.case.dtype for measurement in self.cells):
             for (one, ours), (other, theirs) in combinations(self.curves(dtype).items(), 2):
                 winners = [
                     (size, one if ours[size].median < theirs[size].median else other)
                     for size in ours
                     if size in theirs
-                    and Cell(Case(), candidate=ours[size], peers=(theirs[size],)).outcome
+                    and Measurement(Case(), candidate=ours[size], peers=(theirs[size],)).outcome
                     in ("faster", "slower")
                 ]
                 for (below, before), (above, after) in pairwise(winners):
@@ -211,13 +213,3 @@ class BenchReport(Report):
 
     def __repr__(self) -> str:
         return f"<bench {self.status}: {self.candidate} as {self.op} on {self.target}>"
-
-    def __str__(self) -> str:
-        from workbench.views.bench_text import bench_text
-
-        return bench_text(self)
-
-    def _repr_html_(self) -> str:
-        from workbench.views.html import bench_html
-
-        return bench_html(self)

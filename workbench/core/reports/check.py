@@ -3,17 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from workbench.cases.recipe import Case
-from workbench.reports import Report, Status
+from workbench.core.case import Case
+from workbench.core.chips import CompiledKernel
+from workbench.core.reports.base import Report, Status
 
 
-def rounded(units: float) -> str:
-    return f"{units:,.0f}" if 100 <= units < 1e9 else f"{units:.3g}"
+def rounded(error: float) -> str:
+    return f"{error:,.0f}" if 100 <= error < 1e9 else f"{error:.3g}"
 
 
 @dataclass(frozen=True)
 class CaseResult:
-    """`error` and `allowed` are in the rule's units, for the output nearest its limit."""
+    """`error` and `allowed` are normalized errors, for the output nearest its limit."""
 
     case: Case
     status: Literal["passed", "failed", "skipped"]
@@ -43,19 +44,6 @@ class Failure:
     inputs: dict[str, str] = field(default_factory=dict)  # Of the smallest case.
     is_repeatable: bool = True  # By that case alone, on a freshly loaded candidate.
     test: str = ""
-
-
-@dataclass(frozen=True)
-class CompiledKernel:
-    """One real compilation for a fake GPU's chip."""
-
-    name: str
-    variant: str
-    registers: int
-    spilled_bytes: int
-    shared_bytes: int
-    warps: int
-    ir: dict[str, str]
 
 
 @dataclass
@@ -91,7 +79,7 @@ class Finished(NamedTuple):
 
 
 @dataclass(repr=False)
-class CheckReport(Report):
+class CheckData(Report):
     op: str
     candidate: str
     target: str
@@ -139,13 +127,3 @@ class CheckReport(Report):
 
     def __repr__(self) -> str:
         return f"<{self.status}: {self.candidate} as {self.op} on {self.target}>"
-
-    def __str__(self) -> str:
-        from workbench.views.check_text import check_text
-
-        return check_text(self)
-
-    def _repr_html_(self) -> str:
-        from workbench.views.html import check_html
-
-        return check_html(self)

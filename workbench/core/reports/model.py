@@ -1,16 +1,10 @@
 """What a whole-model comparison found, as plain data."""
 
-import pickle
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from workbench.candidates.snapshot import Snapshot
-from workbench.checking.report import CheckReport, Observations
-from workbench.checking.request import Layer
-from workbench.devices.targets import Target
-from workbench.errors import UsageError
-from workbench.reports import Report, Status
+from workbench.core.reports.base import Report, Status
+from workbench.core.reports.check import Observations
 
 TOP_K = 5
 # How many times the model's own rounding noise may be seen. KL goes as the square of the drift.
@@ -26,7 +20,7 @@ class Progress(NamedTuple):
 
 @dataclass
 class LayerResult:
-    """One op in one layer. `error` and `allowed` are of the call nearest its limit, in units."""
+    """One op in one layer. `error` and `allowed` are normalized, of the call nearest its limit."""
 
     layer: str
     op: str
@@ -44,7 +38,7 @@ class Drift:
     block: str
     tokens: list[float]
     median: float
-    noise: float  # The largest median that sound code gave.
+    noise: float  # The largest median that correct code gave.
 
     def holds(self, layer: str) -> bool:
         return f"{layer}.".startswith(f"{self.block}.")
@@ -89,16 +83,8 @@ class Step:
     passed: bool
 
 
-@dataclass(frozen=True)
-class Handover:
-    """A call at fault, as `check` and `Lab` take it."""
-
-    layer: Layer
-    candidate: Snapshot
-
-
 @dataclass(repr=False)
-class ModelReport(Report):
+class ModelData(Report):
     model: str
     target: str
     compiled: bool
@@ -123,10 +109,6 @@ class ModelReport(Report):
     observations: Observations = field(default_factory=Observations)
     versions: dict[str, str] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.handover: Handover | None = None
-        self.where: Target | None = None
-
     @property
     def output_passed(self) -> bool | None:
         return self.output.is_within(self.noise) if self.output and self.noise else None
@@ -146,50 +128,11 @@ class ModelReport(Report):
 
     @property
     def first_difference(self) -> int | None:
-        """The index of the first generated token that differs. Sound code may change it too."""
+        """The index of the first generated token that differs. Correct code may change it too."""
         if not (self.before and self.after) or self.before.tokens == self.after.tokens:
             return None
         pairs = zip([*self.before.tokens, None], [*self.after.tokens, None])
         return next(at for at, (before, after) in enumerate(pairs) if before != after)
 
-    def _at_fault(self) -> Handover:
-        if self.handover is None:
-            raise UsageError("no call was found at fault, so there are no inputs to hand over")
-        return self.handover
-
-    @cached_property
-    def inputs(self) -> tuple[Any, ...]:
-        """The real arguments of the first call at fault."""
-        example = self._at_fault().layer.example
-        assert example and example.pickled
-        return pickle.loads(example.pickled)[0]
-
-    def check(self, **options: Any) -> CheckReport:
-        """Check the kernel at fault, starting from that layer's real inputs."""
-        from workbench.checking.api import check
-
-        handover = self._at_fault()
-        options.setdefault("target", self.where)
-        return check(handover.layer, handover.candidate, **options)
-
-    def lab(self, **options: Any) -> Any:
-        """The same, in a Lab."""
-        from workbench.widgets.lab import Lab
-
-        handover, where = self._at_fault(), self.where
-        assert where
-        usual = {"target": where.declaration or where.name, "cluster": where.cluster}
-        return Lab(handover.layer, handover.candidate, **usual | options)
-
     def __repr__(self) -> str:
         return f"<{self.status}: {self.model} on {self.target}>"
-
-    def __str__(self) -> str:
-        from workbench.views.model_summary import model_text
-
-        return model_text(self)
-
-    def _repr_html_(self) -> str:
-        from workbench.views.model_html import model_html
-
-        return model_html(self)

@@ -1,1 +1,1 @@
-"""A fake GPU: Triton kernels are really compiled for the chip, and then run on NumPy."""
+"""Triton kernels are really compiled for the chip, and then run on NumPy."""

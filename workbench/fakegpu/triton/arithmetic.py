@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.devices.gpu import assembly, conversions, functions, products
-from workbench.devices.gpu.launch import Launch
-from workbench.devices.gpu.values import (
+from workbench.fakegpu.triton import assembly, conversions, functions, products
+from workbench.fakegpu.triton.launch import Launch
+from workbench.fakegpu.triton.values import (
     TYPES,
     Array,
     Block,
@@ -260,7 +260,7 @@ class Arithmetic:
         launch, factors = self.launch, (left.full(), right.full())
         data = products.dot(*factors, total.data, precision.name, most_imprecise, launch.lowering)
         if products.sums_imprecisely(factors[0], total.data, most_imprecise, launch.lowering):
-            launch.device.observations.note(
+            launch.context.listener.note(
                 f"The tl.dot at {launch.where} sums its fp8 products in 14 bits, as Hopper does; "
                 "max_num_imprecise_acc limits how many it sums so."
             )

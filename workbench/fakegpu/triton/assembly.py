@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.devices.gpu.values import Array, unsigned
+from workbench.fakegpu.triton.values import Array, unsigned
 
 
 def _lop3(a: Array, b: Array, c: Array, table: Array) -> Array:

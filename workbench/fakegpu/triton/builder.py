@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.devices.gpu.arithmetic import Arithmetic, constant
-from workbench.devices.gpu.functions import ELEMENTWISE, flushing
-from workbench.devices.gpu.launch import Launch
-from workbench.devices.gpu.memory import Memory
-from workbench.devices.gpu.values import TYPES, Array, Block, Value, is_float, unsigned
+from workbench.fakegpu.triton.arithmetic import Arithmetic, constant
+from workbench.fakegpu.triton.functions import ELEMENTWISE, flushing
+from workbench.fakegpu.triton.launch import Launch
+from workbench.fakegpu.triton.memory import Memory
+from workbench.fakegpu.triton.values import TYPES, Array, Block, Value, is_float, unsigned
 
 _ATOMICS: dict[str, Callable[..., Array]] = {
     **{name.upper(): ELEMENTWISE[name] for name in ("add", "fadd", "and", "or", "xor")},
@@ -78,7 +78,7 @@ class Builder(Arithmetic):
 
     def create_assume(self, condition: Value) -> None:
         if not condition.data.all():
-            self.launch.device.observations.note(
+            self.launch.context.listener.note(
                 f"The tl.assume at {self.launch.where} is false for some inputs; "
                 "on the device their results are undefined."
             )

@@ -5,8 +5,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from workbench.devices.gpu.lowering import Lowering
-from workbench.devices.gpu.values import TYPES, Array, unsigned, widened
+from workbench.fakegpu.triton.lowering import Lowering
+from workbench.fakegpu.triton.values import TYPES, Array, unsigned, upcast
 
 _HALF, _BF16, _E4M3, _E5M2 = (TYPES[name] for name in ("half", "bf16", "fp8e4nv", "fp8e5"))
 
@@ -15,11 +15,11 @@ def to_float(data: Array, kind: np.dtype[Any], toward_zero: bool, lowering: Lowe
     if kind == _BF16 and (data.dtype == _E5M2 or (data.dtype == _E4M3 and lowering.is_amd)):
         return _rescaled(data).astype(kind)
     if toward_zero:
-        return _toward_zero(widened(data), kind)
+        return _toward_zero(upcast(data), kind)
     if kind == _E5M2 and lowering.rounds_e5m2_by_adding and data.dtype != _BF16:
-        bits = unsigned(_toward_zero(widened(data), _HALF))
+        bits = unsigned(_toward_zero(upcast(data), _HALF))
         return ((bits + 0x80) >> 8).astype(np.uint8).view(kind)
-    data = widened(data)
+    data = upcast(data)
     if kind.itemsize == 1:  # These saturate, even an infinity.
         most = float(ml_dtypes.finfo(kind).max)
         data = np.clip(data, -most, most)
@@ -28,7 +28,7 @@ def to_float(data: Array, kind: np.dtype[Any], toward_zero: bool, lowering: Lowe
 
 def _toward_zero(data: Array, kind: np.dtype[Any]) -> Array:
     rounded = data.astype(kind)
-    return (unsigned(rounded) - (np.abs(widened(rounded)) > np.abs(data))).view(kind)
+    return (unsigned(rounded) - (np.abs(upcast(rounded)) > np.abs(data))).view(kind)
 
 
 def _rescaled(data: Array) -> Array:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.devices.gpu.launch import Launch
-from workbench.devices.gpu.values import Value, is_float, unsigned, widened
+from workbench.fakegpu.triton.launch import Launch
+from workbench.fakegpu.triton.values import Value, is_float, unsigned, upcast
 
 _MOST_PRINTING_PROGRAMS = 8
 
@@ -18,13 +18,13 @@ def shown(value: Value, row: int, is_unsigned: bool) -> Any:
         offsets = (data - value.region.start) // value.pointee.itemsize
         return f"{value.region.name} + {offsets}"
     if is_float(data.dtype):
-        return widened(data)
+        return upcast(data)
     return unsigned(data) if is_unsigned and data.dtype != bool else data
 
 
 def printing_rows(launch: Launch) -> list[int]:
     """The places in the running group of the programs whose `print` is shown."""
-    if launch.device.debugging:
+    if launch.context.debugging:
         return [0] if launch.is_watched else []
     return np.flatnonzero(launch.programs < _MOST_PRINTING_PROGRAMS).tolist()
 

@@ -18,14 +18,13 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.errors import OutOfResources
 
 from layerops.gpu.launching import forget_launches
-from workbench.checking.report import CompiledKernel
-from workbench.devices.chips import Chip
-from workbench.devices.device import Device
-from workbench.devices.fake import answering
-from workbench.devices.gpu import frontend, resources
-from workbench.devices.gpu.launch import Launch
-from workbench.devices.gpu.lowering import Lowering
-from workbench.errors import CouldNotRun, KernelFault
+from workbench.core.chips import Chip, CompiledKernel
+from workbench.core.errors import CouldNotRun, KernelFault
+from workbench.fakegpu.accelerator import answering
+from workbench.fakegpu.context import Context
+from workbench.fakegpu.triton import frontend, resources
+from workbench.fakegpu.triton.launch import Launch
+from workbench.fakegpu.triton.lowering import Lowering
 
 _THREADS, _REGISTERS = 1024, 65_536  # The most for one program.
 _MOST_IR_CHARACTERS = 300_000
@@ -59,8 +58,8 @@ def before_real_launches(watch: Callable[[Compiled, Grid, Sequence[Any]], None])
 
 
 class Driver:
-    def __init__(self, device: Device, chip: Chip, still_working: Callable[[], None]) -> None:
-        self.device, self.chip, self.still_working = device, chip, still_working
+    def __init__(self, context: Context, chip: Chip, still_working: Callable[[], None]) -> None:
+        self.context, self.chip, self.still_working = context, chip, still_working
         major, minor = chip.capability
         if chip.family == "cuda":
             self.target = GPUTarget("cuda", 10 * major + minor, chip.warp_size)
@@ -83,10 +82,10 @@ class Driver:
         self.launches = Counter[str]()  # Those with at least one program, by the kernel's name.
         self._unfit: list[tuple[Any, BaseException]] = []  # With the function that did not fit.
         triton.compiler.compile = self._compile
-        Autotuner.run = device.errors.keeping(
+        Autotuner.run = context.errors.keeping(
             lambda tuner, *args, **kwargs: self._run_tuned(tuner, args, kwargs)
         )
-        Heuristics.run = device.errors.keeping(Heuristics.run)
+        Heuristics.run = context.errors.keeping(Heuristics.run)
         self._watch(triton.JITFunction, "run", lambda function: function)
         self._watch(triton.compiler.CompiledKernel, "_init_handles", lambda kernel: kernel.src.fn)
         triton.runtime.driver.set_active(self)
@@ -94,7 +93,7 @@ class Driver:
 
     def _watch(self, owner: type, name: str, function_of: Callable[[Any], Any]) -> None:
         """Keeps the errors of a method that compiles, loads or launches a kernel."""
-        method = self.device.errors.keeping(getattr(owner, name))
+        method = self.context.errors.keeping(getattr(owner, name))
 
         @wraps(method)
         def watched(subject: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -109,8 +108,8 @@ class Driver:
     def _excuse_unfit(self, function: Any) -> None:
         """Whoever tries configurations until one fits does what an autotuner does."""
         for error in (error for unfit, error in self._unfit if unfit is function):
-            self.device.errors.excuse(error)
-            self.device.observations.note(
+            self.context.errors.excuse(error)
+            self.context.listener.note(
                 f"A configuration of {function.__name__} was dropped for another: {_why(error)}."
             )
 
@@ -127,8 +126,8 @@ class Driver:
         }
 
     def get_benchmarker(self) -> Any:
-        reason = f"it times a kernel, and {self.device.target.name} has no timings"
-        self.device.errors.throw(CouldNotRun(reason))
+        reason = f"it times a kernel, and {self.context.name} has no timings"
+        self.context.errors.throw(CouldNotRun(reason))
 
     def forget_kernels(self) -> None:
         for kernel in self._compiled.values():
@@ -139,7 +138,7 @@ class Driver:
 
     def _compile(self, source: Any, target: Any = None, options: Any = None) -> Any:
         """Variants that differ only in alignment share one compilation, unless exhaustive."""
-        alignment = str(source.attrs) if self.device.exhaustive else ""
+        alignment = str(source.attrs) if self.context.exhaustive else ""
         key = (id(source.fn), str(source.signature), str(source.constants), str(options), alignment)
         if key not in self._compiled:
             with self._debuggable(), _as_compile_error(source.fn):
@@ -155,7 +154,7 @@ class Driver:
     @contextlib.contextmanager
     def _debuggable(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            if self.device.debugging:  # In a cache apart: a later check must not find it compiled.
+            if self.context.debugging:  # In a cache apart: a later check must not find it compiled.
                 stack.enter_context(frontend.compiling_without_debug_calls())
                 stack.enter_context(triton.knobs.cache.scope())
                 triton.knobs.cache.dir = stack.enter_context(tempfile.TemporaryDirectory())
@@ -168,12 +167,12 @@ class Driver:
         else:
             registers, spilled = resources.of_amdgcn(assembly["amdgcn"])
         self._usage[kernel.kernel] = registers, spilled
-        names, kernels = source.fn.arg_names, self.device.observations.kernels
+        names = source.fn.arg_names
         pointers = [kind for kind in source.signature.values() if str(kind).startswith("*")]
         constants = (f"{names[path[0]]}={value}" for path, value in source.constants.items())
-        is_first = all(each.name != kernel.name for each in kernels)
+        is_first = all(each.name != kernel.name for each in self._compiled.values())
         stages = ("ttir", "ttgir", "ptx", "amdgcn") if is_first else ()
-        kernels.append(
+        self.context.listener.on_compiled(
             CompiledKernel(
                 kernel.name,
                 " ".join([*(kind[1:] for kind in pointers[:1]), *constants]),
@@ -190,7 +189,7 @@ class Driver:
         return name, name, registers, spilled // 4, _THREADS
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
-        @self.device.errors.keeping
+        @self.context.errors.keeping
         def launcher(x: int, y: int, z: int, *rest: Any) -> None:
             self._excuse_unfit(source.fn)
             grid = (x.__index__(), y.__index__(), z.__index__())
@@ -199,7 +198,7 @@ class Driver:
                 raise KernelFault("grid_too_large", what)
             values = rest[-len(source.signature) :]
             with torch._C.DisableTorchFunction():
-                launch = Launch(self.device, grid, self.still_working, source.lowering)
+                launch = Launch(self.context, grid, self.still_working, source.lowering)
                 frontend.emulate(launch, source, self.backend, source.options, values)
             self.launches[metadata.name] += all(grid)
 
@@ -212,13 +211,13 @@ class Driver:
         tuner.nargs = dict(zip(tuner.arg_names, args))
         named = tuner.nargs | kwargs
         configs = tuner.prune_configs(kwargs)
-        self.device.config_count = max(self.device.config_count, len(configs))
+        self.context.config_count = max(self.context.config_count, len(configs))
         key = str(
             [named.get(k) for k in tuner.keys] + [getattr(v, "dtype", 0) for v in named.values()]
         )
         for step in range(len(configs)):
             single = copy.copy(tuner)
-            config = tuner.best_config = configs[(self.device.config + step) % len(configs)]
+            config = tuner.best_config = configs[(self.context.config + step) % len(configs)]
             single.configs = [config]
             try:
                 if key not in tuner.cache and len(configs) > 1:
@@ -229,7 +228,7 @@ class Driver:
             except (OutOfResources, _Unfit) as error:
                 if step == len(configs) - 1:
                     raise
-                self.device.errors.excuse(error)
+                self.context.errors.excuse(error)
 
     def _run_as_tuning_does(self, single: Any, named: Any, args: Any, kwargs: Any) -> None:
         """Tuning runs the kernel many times on the real arguments, which breaks an accumulator."""

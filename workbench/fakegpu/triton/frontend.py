@@ -19,14 +19,14 @@ from triton._C.libtriton import ir
 from triton.compiler.code_generator import CodeGenerator
 from triton.language.semantic import TritonSemantic
 
-from workbench.devices.gpu import debugger, folding
-from workbench.devices.gpu.arithmetic import constant
-from workbench.devices.gpu.builder import Builder
-from workbench.devices.gpu.launch import Launch
-from workbench.devices.gpu.values import Value
-from workbench.devices.placement import is_on_host
-from workbench.errors import KernelFault
-from workbench.tracebacks import headline
+from workbench.core.errors import KernelFault
+from workbench.core.tracebacks import headline
+from workbench.fakegpu.device_mode import is_on_host
+from workbench.fakegpu.triton import debugger, reductions
+from workbench.fakegpu.triton.arithmetic import constant
+from workbench.fakegpu.triton.builder import Builder
+from workbench.fakegpu.triton.launch import Launch
+from workbench.fakegpu.triton.values import Value
 
 _MOST_IDLE_TURNS = 300  # Of a loop that polls memory which nothing changes.
 
@@ -37,7 +37,7 @@ class _Returned(BaseException):
 
 
 class _Semantic(TritonSemantic):
-    def _combiner(self, fill_region: Callable[[Any], None]) -> folding.Combine:
+    def _combiner(self, fill_region: Callable[[Any], None]) -> reductions.Combine:
         def combine(operands: list[Value]) -> Sequence[Value]:
             builder, results = self.builder, list[Value]()
             block = SimpleNamespace(arg=operands.__getitem__)
@@ -57,7 +57,7 @@ class _Semantic(TritonSemantic):
     ) -> tuple[Any, ...]:
         if axis is None:
             inputs, axis = [self.reshape(t, [t.numel.value], True) for t in inputs], 0
-        results = folding.reduce([t.handle for t in inputs], axis, self._combiner(fill_region))
+        results = reductions.reduce([t.handle for t in inputs], axis, self._combiner(fill_region))
         return tuple(
             self.wrap_tensor(r, t.type.scalar, list(r.shape)) for r, t in zip(results, inputs)
         )
@@ -66,7 +66,7 @@ class _Semantic(TritonSemantic):
         self, inputs: Sequence[Any], axis: int, fill_region: Any, reverse: bool
     ) -> tuple[Any, ...]:
         handles, combine = [t.handle for t in inputs], self._combiner(fill_region)
-        results = folding.scan(handles, axis % len(handles[0].shape), combine, reverse)
+        results = reductions.scan(handles, axis % len(handles[0].shape), combine, reverse)
         return tuple(tl.tensor(result, t.type) for result, t in zip(results, inputs))
 
     def binary_op_sanitize_overflow_impl(self, *args: Any) -> None:
@@ -182,7 +182,7 @@ class _Walker(CodeGenerator):
         condition = getattr(condition, "condition", condition)
         if not isinstance(condition, tl.tensor):
             return bool(_unwrapped(condition))
-        return self.launch.agreed(self.semantic.cast(condition, tl.int1).handle)
+        return self.launch.uniform(self.semantic.cast(condition, tl.int1).handle)
 
     def visit_If(self, node: ast.If) -> None:
         self.visit_compound_statement(
@@ -226,7 +226,7 @@ class _Walker(CodeGenerator):
             )
         span = self.builder.create_sub(end, start)
         span.data = np.maximum(0, -((start.data.astype(np.int64) - end.data) // step.data))
-        for turn in range(self.launch.agreed(span)):
+        for turn in range(self.launch.uniform(span)):
             index = (start.data + np.int64(turn) * step.data).astype(start.data.dtype)
             self.set_value(node.target.id, tl.tensor(Value(index), dtype))
             self.visit_compound_statement(node.body)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.devices.gpu.lowering import Lowering
-from workbench.devices.gpu.values import Array, is_float, unsigned, widened
+from workbench.fakegpu.triton.lowering import Lowering
+from workbench.fakegpu.triton.values import Array, is_float, unsigned, upcast
 
 Function = Callable[..., Array]
 
@@ -17,11 +17,11 @@ _LEAST_NORMAL, _LOG2_E = np.finfo(np.float32).tiny, np.float32(np.log2(np.e))
 
 def _float(function: Function) -> Function:
     """A half float is computed in float32, and rounded once."""
-    return lambda *data: function(*map(widened, data)).astype(data[0].dtype, copy=False)
+    return lambda *data: function(*map(upcast, data)).astype(data[0].dtype, copy=False)
 
 
 def _compare(function: Function) -> Function:
-    return lambda *data: function(*map(widened, data))
+    return lambda *data: function(*map(upcast, data))
 
 
 def _integer(function: Function) -> Function:

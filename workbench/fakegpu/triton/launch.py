@@ -8,15 +8,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from workbench.devices.device import Device
-from workbench.devices.gpu.lowering import Lowering
-from workbench.devices.gpu.values import Array, Shape, Undefined, Value
-from workbench.errors import CouldNotRun, KernelFault
+from workbench.core.errors import CouldNotRun, KernelFault
+from workbench.fakegpu.context import Context
+from workbench.fakegpu.triton.lowering import Lowering
+from workbench.fakegpu.triton.values import Array, Shape, Undefined, Value
 
 _MOST_LANES = 2**18  # In one value, over all programs of a group.
 
 
-class Regroup(BaseException):
+class Divergence(BaseException):
     """These programs cannot go on together: undo their work, and run these groups instead."""
 
     def __init__(self, groups: list[Array]) -> None:
@@ -25,7 +25,7 @@ class Regroup(BaseException):
 
 @dataclass
 class Launch:
-    device: Device
+    context: Context
     grid: tuple[int, int, int]
     still_working: Callable[[], None]
     lowering: Lowering
@@ -49,7 +49,7 @@ class Launch:
             group = np.arange(start, min(count, start + self._group_size))
             start += len(group)
             self._run_groups(group[group != watched], kernel)
-        self.device.observations.programs += count
+        self.context.listener.on_programs(count)
 
     def _run_groups(self, programs: Array, kernel: Callable[[], None]) -> None:
         waiting = [programs] if len(programs) else []
@@ -58,10 +58,10 @@ class Launch:
             self._undo.clear()
             try:
                 kernel()
-            except Regroup as regroup:
+            except Divergence as divergence:
                 for array, index, before in reversed(self._undo):
                     array[index] = before
-                waiting += sorted(regroup.groups, key=lambda group: -group[0])
+                waiting += sorted(divergence.groups, key=lambda group: -group[0])
             self.still_working()
 
     def write(self, array: Array, index: Array, values: Any) -> Array:
@@ -75,9 +75,9 @@ class Launch:
         fitting = max(1, _MOST_LANES // math.prod(shape))
         if len(self.programs) > fitting:
             self._group_size = fitting
-            raise Regroup(np.split(self.programs, range(fitting, len(self.programs), fitting)))
+            raise Divergence(np.split(self.programs, range(fitting, len(self.programs), fitting)))
 
-    def agreed(self, value: Value) -> Any:
+    def uniform(self, value: Value) -> Any:
         """A scalar that decides control flow, and so must be the same for the whole group."""
         if value.undefined and value.undefined.lanes.any():
             row = int(value.undefined.lanes.argmax())
@@ -88,19 +88,19 @@ class Launch:
         if self.is_combining:
             self.cannot_emulate("a branch inside the combine function of a reduction or scan")
         order = np.argsort(data, kind="stable")
-        raise Regroup(np.split(self.programs[order], np.flatnonzero(np.diff(data[order])) + 1))
+        raise Divergence(np.split(self.programs[order], np.flatnonzero(np.diff(data[order])) + 1))
 
     def coordinates(self, flat: Any) -> tuple[Any, ...]:
         width, height, _ = self.grid
         return flat % width, flat // width % height, flat // (width * height)
 
     def _watched(self) -> int | None:
-        if self.device.debugging is None:
+        if self.context.debugging is None:
             return None
-        if not all(0 <= at < size for at, size in zip(self.device.debugging.program, self.grid)):
-            self.device.observations.note(f"A grid of {self.grid} has no such program to debug.")
+        if not all(0 <= at < size for at, size in zip(self.context.debugging.program, self.grid)):
+            self.context.listener.note(f"A grid of {self.grid} has no such program to debug.")
             return None
-        return int(np.ravel_multi_index(self.device.debugging.program[::-1], self.grid[::-1]))
+        return int(np.ravel_multi_index(self.context.debugging.program[::-1], self.grid[::-1]))
 
     @property
     def is_watched(self) -> bool:
@@ -122,5 +122,5 @@ class Launch:
 
     def cannot_emulate(self, what: str) -> NoReturn:
         raise CouldNotRun(
-            f"{self.device.target.name} cannot emulate {what}, at {self.where}; it needs a real GPU"
+            f"{self.context.name} cannot emulate {what}, at {self.where}; it needs a real GPU"
         )

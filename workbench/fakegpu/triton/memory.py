@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from workbench.devices.gpu.launch import Launch, Regroup
-from workbench.devices.gpu.regions import Region
-from workbench.devices.gpu.values import Array, Shape, Undefined, Value, is_float, unsigned
+from workbench.fakegpu.triton.launch import Divergence, Launch
+from workbench.fakegpu.triton.regions import Region
+from workbench.fakegpu.triton.values import Array, Shape, Undefined, Value, is_float, unsigned
 
 _INTEGER_POISON = 0x55
 
@@ -89,7 +89,7 @@ class Memory:
             if region.was_read and region.readers is None:  # It works in place: start again,
                 self._ledger(access)  # this time noting who reads what.
                 region.readers = np.zeros_like(region.writers)
-                raise Regroup([launch.programs])
+                raise Divergence([launch.programs])
             before = launch.write(access.memory, access.index, values)
             launch.changes += 1
             if not launch.is_synchronised:
@@ -170,7 +170,7 @@ class Memory:
             what = f"what is stored to {access.label(lane)} depends on {value.undefined.origin}"
             self.launch.fault("undefined", what, int(access.rows()[lane]))
         if value.overflowed and access.picked(value.overflowed.lanes).any():
-            self.launch.device.observations.note(
+            self.launch.context.listener.note(
                 f"{access.region.name} gets the low bits of {value.overflowed.origin}, "
                 "since the chip does not clamp it."
             )
@@ -195,7 +195,7 @@ class Memory:
         writers = region.writers.take(places)
         if (foreign := (writers != 0) & ((writers != marks) | is_shared)).any():
             if is_shared:
-                raise Regroup(np.array_split(launch.programs, 2))
+                raise Divergence(np.array_split(launch.programs, 2))
             self._race(access, foreign, writers, "reads {}, which program {} writes")
         if region.readers is not None:
             earlier = launch.write(region.readers, places, marks)
@@ -215,7 +215,7 @@ class Memory:
                 self._race(
                     access, differs, others, "writes {}, and program {} writes another value"
                 )
-            launch.device.observations.note(
+            launch.context.listener.note(
                 f"Several programs write the same value to one element of {region.name}, "
                 f"at {launch.where}."
             )

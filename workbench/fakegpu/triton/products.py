@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 
-from workbench.devices.gpu.lowering import Lowering
-from workbench.devices.gpu.values import TYPES, Array, is_float, widened
+from workbench.fakegpu.triton.lowering import Lowering
+from workbench.fakegpu.triton.values import TYPES, Array, is_float, upcast
 
 _TF32_BITS, _FP8_SUM_BITS = 10, 13  # After the binary point.
 _HALF_STEP, _FP8_STEP = 16, 32  # How many products one instruction sums.
@@ -40,7 +40,7 @@ def dot(
 
 
 def _product(left: Array, right: Array) -> Array:
-    return np.ascontiguousarray(widened(left)) @ np.ascontiguousarray(widened(right))
+    return np.ascontiguousarray(upcast(left)) @ np.ascontiguousarray(upcast(right))
 
 
 def _steps(start: int, end: int, size: int) -> list[slice]:
@@ -55,8 +55,8 @@ def _keeping_bits(data: Array, count: int) -> Array:
 def _in_three_parts(left: Array, right: Array) -> Array:
     """Each factor is the sum of two bfloat16s, and the product of the small two is left out."""
     high_left, high_right = (each.astype(TYPES["bf16"]) for each in (left, right))
-    low_left = (left - widened(high_left)).astype(TYPES["bf16"])
-    low_right = (right - widened(high_right)).astype(TYPES["bf16"])
+    low_left = (left - upcast(high_left)).astype(TYPES["bf16"])
+    low_right = (right - upcast(high_right)).astype(TYPES["bf16"])
     small = _product(low_left, high_right) + _product(high_left, low_right)
     return _product(high_left, high_right) + np.where(np.isnan(small), 0, small)
 
@@ -82,7 +82,7 @@ def _fp8_instruction(left: Array, right: Array, total: Array) -> Array:
     """
     plain = _product(left, right) + total
     left_powers, right_powers = _power_of_two(left), _power_of_two(right)
-    left, right, terms = widened(left), widened(right), range(left.shape[-1])
+    left, right, terms = upcast(left), upcast(right), range(left.shape[-1])
     largest = np.maximum(_power_of_two(total), np.full_like(plain, 2.0**-100))
     for k in terms:
         np.maximum(largest, left_powers[..., k, None] * right_powers[..., k, None, :], out=largest)
@@ -98,5 +98,5 @@ def _fp8_instruction(left: Array, right: Array, total: Array) -> Array:
 
 def _power_of_two(data: Array) -> Array:
     """Two to the exponent that each number is stored with, and zero for zero."""
-    power, least = _keeping_bits(np.abs(widened(data)), 0), ml_dtypes.finfo(data.dtype).tiny
+    power, least = _keeping_bits(np.abs(upcast(data)), 0), ml_dtypes.finfo(data.dtype).tiny
     return np.where(power == 0, power, np.maximum(power, np.float32(least)))

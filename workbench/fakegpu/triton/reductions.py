@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from workbench.devices.gpu.values import Array, Undefined, Value, undefined_in
+from workbench.fakegpu.triton.values import Array, Undefined, Value, undefined_in
 
 # Takes the left operands and then the right ones, as scalars; gives the combined ones.
 Combine = Callable[[list[Value]], Sequence[Value]]
@@ -47,11 +47,11 @@ def reduce(values: Sequence[Value], axis: int, combine: Combine) -> list[Value]:
 def scan(values: Sequence[Value], axis: int, combine: Combine, reverse: bool) -> list[Value]:
     order = slice(None, None, -1 if reverse else 1)
     lines = [line.rearranged((), lambda array: array[order]) for line in _lined_up(values, axis)]
-    reach = 1
-    while reach < len(lines[0].data):
-        tails = _combined(lines, slice(None, -reach), slice(reach, None), combine)
-        lines = [_with_tail(line, tail, reach) for line, tail in zip(lines, tails)]
-        reach *= 2
+    dependencies = 1
+    while dependencies < len(lines[0].data):
+        tails = _combined(lines, slice(None, -dependencies), slice(dependencies, None), combine)
+        lines = [_with_tail(line, tail, dependencies) for line, tail in zip(lines, tails)]
+        dependencies *= 2
     shape = values[0].shape
     rest = (*shape[:axis], *shape[axis + 1 :])
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from workbench.cases.recipe import dtype_name
-from workbench.devices.gpu.values import Array
+from workbench.core.case import dtype_name
+from workbench.fakegpu.triton.values import Array
 
 
 class Region:

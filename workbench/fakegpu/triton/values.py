@@ -117,5 +117,5 @@ def is_float(kind: np.dtype[Any]) -> bool:
     return kind.kind not in "biu"
 
 
-def widened(data: Array) -> Array:
+def upcast(data: Array) -> Array:
     return data.astype(np.float32) if data.itemsize < 4 else data

@@ -26,14 +26,14 @@ def wall_time(
     _clock: Callable[[], float] = time.perf_counter,
     _synchronize: Callable[[torch.device], None] = torch.accelerator.synchronize,
 ) -> float:
-    calls, is_asynchronous = itertools.repeat(None, count), device.place.type != "cpu"
+    calls, is_asynchronous = itertools.repeat(None, count), device.torch_device.type != "cpu"
     if is_asynchronous:
-        _synchronize(device.place)
+        _synchronize(device.torch_device)
     start = _clock()
     for _ in calls:
         call()
     if is_asynchronous:
-        _synchronize(device.place)
+        _synchronize(device.torch_device)
     return (_clock() - start) / count
 
 

@@ -7,32 +7,33 @@ from functools import partial
 
 import torch
 
-from workbench.candidates.freezing import PRODUCTION
+from workbench.candidates.capture import PRODUCTION
 from workbench.candidates.snapshot import Snapshot
+from workbench.cases.input_factory import Inputs
 from workbench.cases.layouts import CannotAllocate
-from workbench.cases.maker import Inputs
+from workbench.cases.outputs import Outputs
 from workbench.cases.problem import OpProblem
-from workbench.cases.recipe import Case
-from workbench.checking.calling import Outputs
-from workbench.checking.comparing import compare, mismatch
-from workbench.checking.expectations import Expectations, Expected, Rejected, portable
-from workbench.checking.report import Started
-from workbench.checking.resources import use_threads_for, within_memory
-from workbench.checking.runner import Ended
-from workbench.checking.subject import Subject, prepare
+from workbench.core.case import Case
+from workbench.core.errors import UsageError
+from workbench.core.reports.bench import Measurement, Timing
+from workbench.core.reports.check import Started
 from workbench.devices.device import VERSIONS, Device
-from workbench.errors import UsageError
-from workbench.timing import peers
-from workbench.timing.report import Cell, Timing
-from workbench.timing.request import BenchRequest
-from workbench.timing.rounds import Sample, interleave
-from workbench.timing.runner import CANDIDATE, COPY, TimedRunner
-from workbench.timing.timers import Method
+from workbench.jobs.bench import peers
+from workbench.jobs.bench.rounds import Sample, interleave
+from workbench.jobs.bench.runner import CANDIDATE, COPY, TimedRunner
+from workbench.jobs.bench.timers import Method
+from workbench.jobs.check.loaded_kernel import LoadedKernel, prepare
+from workbench.jobs.check.runner import CaseAborted
+from workbench.jobs.requests import BenchRequest
+from workbench.numerics.comparison import compare, mismatch
+from workbench.numerics.reference_cache import Expected, ReferenceCache, Rejected, portable
+from workbench.numerics.resources import use_threads_for, within_memory
+from workbench.workers import cache
 from workbench.workers.channel import Channel
 from workbench.workers.remote import Remote, is_shareable, taking_turns
 
 Process = Remote[TimedRunner]
-NOT_TIMED = (Rejected, CannotAllocate, Ended)  # What leaves a case out.
+NOT_TIMED = (Rejected, CannotAllocate, CaseAborted)  # What leaves a case out.
 _JUDGED_ROWS = 24
 _CELL_SECONDS = 0.3
 _GRAPH_BELOW_SECONDS = 200e-6
@@ -43,12 +44,12 @@ _kept: list[Process] = []
 
 def run(request: BenchRequest, device: Device, channel: Channel) -> None:
     bench = Bench.of(request, device, channel)
-    channel.emit(Started(len(bench.cases), bench.subject.loaded.ran_on, VERSIONS))
+    channel.emit(Started(len(bench.cases), bench.kernel.loaded.ran_on, VERSIONS))
     for case in bench.cases:
         try:
             channel.emit(bench.bound(case) if device.target.is_fake else bench.measure(case))
         except NOT_TIMED as reason:
-            channel.emit(Cell(case, left_out={request.candidate.name: str(reason)}))
+            channel.emit(Measurement(case, left_out={request.candidate.name: str(reason)}))
         device.release_memory()
 
 
@@ -56,9 +57,9 @@ def first_call(request: BenchRequest, device: Device, channel: Channel) -> float
     bench = Bench.of(request, device, channel)
     with contextlib.suppress(*NOT_TIMED):
         for case in bench.cases[:1]:
-            bench.subject.runner.call(TimedRunner.stage, case, portable(bench.inputs(case)), None)
+            bench.kernel.runner.call(TimedRunner.stage, case, portable(bench.inputs(case)), None)
             channel.begin("the first call", case, is_candidate=True)
-            return bench.subject.runner.call(TimedRunner.first_call)
+            return bench.kernel.runner.call(TimedRunner.first_call)
     return None
 
 
@@ -70,14 +71,14 @@ class Staged:
     inputs: Inputs
     rows: torch.Tensor | None
     expected: Expected
-    expectations: Expectations
+    references: ReferenceCache
 
     def send(self, process: Process) -> None:
         process.call(TimedRunner.stage, self.case, portable(self.inputs), self.rows)
 
     def fault_of(self, outputs: Outputs) -> str:
         case, expected = self.expected.case, self.expected
-        seek = partial(self.expectations.seek_second_opinions, expected)
+        seek = partial(self.references.try_alternative_references, expected)
         return (mismatch(case, outputs, expected) or compare(case, outputs, expected, seek)).detail
 
 
@@ -86,15 +87,15 @@ class Bench:
     request: BenchRequest
     device: Device
     channel: Channel
-    subject: Subject[TimedRunner]
+    kernel: LoadedKernel[TimedRunner]
     cases: list[Case]
     _homes: dict[str, Process] = field(default_factory=dict)
 
     @classmethod
     def of(cls, request: BenchRequest, device: Device, channel: Channel) -> "Bench":
         device.start_job()
-        subject = prepare(request.layer, request.candidate, device, channel, TimedRunner)
-        problem = subject.problem
+        kernel = prepare(request.layer, request.candidate, device, channel, TimedRunner)
+        problem = kernel.problem
         dtypes = request.dtypes or (problem.dtypes[:1] if problem.is_example else problem.dtypes)
         cases = problem.timed() if request.cases is None else request.cases
         known = peers.makers(problem, "")
@@ -103,20 +104,22 @@ class Bench:
         cases = problem.spelt_out(cases, dtypes, device.has_values)
         if request.most_elements and not device.target.is_fake:
             cases = [c for c in cases if problem.size(c) <= request.most_elements] or cases[:1]
-        return cls(request, device, channel, subject, cases)
+        return cls(request, device, channel, kernel, cases)
 
     @property
-    def _expectations(self) -> Expectations:
-        return Expectations(self.subject.problem, self.device, False, self.subject.loaded.tf32)
+    def _expectations(self) -> ReferenceCache:
+        return ReferenceCache(
+            self.kernel.problem, self.device, False, self.kernel.loaded.tf32, cache
+        )
 
     def inputs(self, case: Case) -> Inputs:
         self.channel.begin("making the inputs", case)
-        use_threads_for(self.subject.problem.size(case))
+        use_threads_for(self.kernel.problem.size(case))
         with within_memory():
-            return self.subject.problem.build(case)
+            return self.kernel.problem.build(case)
 
     def staged(self, case: Case) -> Staged:
-        problem, expectations, rows = self.subject.problem, self._expectations, None
+        problem, references, rows = self.kernel.problem, self._expectations, None
         part, part_case = (inputs := self.inputs(case)), case
         batched = [name for name, role in inputs.roles.items() if role == "activation"]
         is_rowwise = problem.has_free_rank and case.rank == 2
@@ -126,12 +129,10 @@ class Bench:
             part_case = case.changed(**dict.fromkeys(problem.batch_dims, _JUDGED_ROWS))
         self.channel.begin("running the reference", case)
         with within_memory():
-            return Staged(
-                case, inputs, rows, expectations.for_inputs(part_case, part), expectations
-            )
+            return Staged(case, inputs, rows, references.for_inputs(part_case, part), references)
 
     def _cost(self, case: Case, staged: Staged | None) -> tuple[int, int]:
-        problem = self.subject.problem
+        problem = self.kernel.problem
         if isinstance(problem, OpProblem):
             return problem.spec.cost(getattr(torch, case.dtype).itemsize, **dict(case.settings))
         inputs = staged.inputs if staged else self.inputs(case)
@@ -139,22 +140,22 @@ class Bench:
             moved = [*inputs.tensors().values(), *self._expectations.run(inputs).values()]
         return sum(tensor.nbytes for tensor in moved), 0
 
-    def bound(self, case: Case) -> Cell:
+    def bound(self, case: Case) -> Measurement:
         size, flops = self._cost(case, None)
         if not (chip := self.device.target.chip):
-            return Cell(case, size, flops)
+            return Measurement(case, size, flops)
         rate = chip.float32_flops if case.dtype == "float32" else chip.half_flops
-        return Cell(case, size, flops, bound=max(size / chip.bytes_per_second, flops / rate))
+        return Measurement(case, size, flops, bound=max(size / chip.bytes_per_second, flops / rate))
 
     def try_candidate(
         self, staged: Staged, name: str = CANDIDATE, setting: tuple[tuple[str, object], ...] = ()
     ) -> tuple[str, str]:
         """Why it cannot be timed on the staged inputs, and what is wrong with its result."""
         self.channel.begin("running the candidate", staged.case, is_candidate=True)
-        tried = self.subject.runner.call(TimedRunner.add_candidate, name, setting)
+        tried = self.kernel.runner.call(TimedRunner.add_candidate, name, setting)
         self.channel.begin("judging the result", staged.case)
         if tried.outputs is None:
-            return tried.obstacle, tried.error
+            return tried.unsupported_reason, tried.error
         return "", staged.fault_of(tried.outputs)
 
     def _home_of(self, peer: str) -> Process:
@@ -162,9 +163,9 @@ class Bench:
         if (group := peer if peer == PRODUCTION else "") in self._homes:
             return self._homes[group]
         self.channel.begin("starting the peers")
-        subject, reference = self.subject, self.request.layer.reference
+        kernel, reference = self.kernel, self.request.layer.reference
         if not is_shareable(self.device):
-            home = subject.runner
+            home = kernel.runner
         else:
             is_kept = not (group or reference)
             if is_kept and not (_kept and _kept[0].fork.is_running()):
@@ -172,32 +173,34 @@ class Bench:
                     Remote(TimedRunner, self.device.target, self.channel, outlives_job=True)
                 ]
             home = _kept[0] if is_kept else Remote(TimedRunner, self.device.target, self.channel)
-            subject.loaded_in(home, reference or Snapshot("reference", implementation=True))
+            kernel.loaded_in(home, reference or Snapshot("reference", implementation=True))
         if reference:
             home.call(TimedRunner.load_reference, reference)
         return self._homes.setdefault(group, home)
 
-    def measure(self, case: Case) -> Cell:
-        staged, runner, name = self.staged(case), self.subject.runner, self.subject.snapshot.name
+    def measure(self, case: Case) -> Measurement:
+        staged, runner, name = self.staged(case), self.kernel.runner, self.kernel.snapshot.name
         size, flops = self._cost(case, staged)
         wanted = [
             peer
-            for peer in peers.makers(self.subject.problem, name)
+            for peer in peers.makers(self.kernel.problem, name)
             if self.request.peers is None or peer in self.request.peers
         ]
         homes = {CANDIDATE: runner} | {peer: self._home_of(peer) for peer in (*wanted, COPY)}
         with self.staging(staged, homes.values()):
-            obstacle, fault = self.try_candidate(staged)
-            if obstacle:
-                return Cell(case, size, flops, fault=fault, left_out={name: obstacle})
+            unsupported_reason, fault = self.try_candidate(staged)
+            if unsupported_reason:
+                return Measurement(
+                    case, size, flops, fault=fault, left_out={name: unsupported_reason}
+                )
             left_out: dict[str, str] = {}
             for peer in wanted:
                 self.channel.begin(f"preparing the peer {peer}", case)
-                outputs, obstacle, _ = homes[peer].call(TimedRunner.add_peer, peer)
+                outputs, unsupported_reason, _ = homes[peer].call(TimedRunner.add_peer, peer)
                 if outputs is not None and (wrong := staged.fault_of(outputs)):
-                    obstacle = f"its result is wrong: {wrong}"
-                left_out |= {peer: obstacle} if obstacle else {}
-                if obstacle or outputs is None:
+                    unsupported_reason = f"its result is wrong: {wrong}"
+                left_out |= {peer: unsupported_reason} if unsupported_reason else {}
+                if unsupported_reason or outputs is None:
                     del homes[peer]
             homes[COPY].call(TimedRunner.add_copy, size)
             timings = self.side_by_side(case, homes)
@@ -208,7 +211,9 @@ class Bench:
                 rate = turn_to(homes[COPY]).call(TimedRunner.peak_flops)
         candidate, copy = timings.pop(CANDIDATE), timings.pop(COPY)
         bound, rest = max(copy.median, flops / rate), (*timings.values(),)
-        return Cell(case, size, flops, candidate, rest, copy, bound, fault, left_out, peak, steps)
+        return Measurement(
+            case, size, flops, candidate, rest, copy, bound, fault, left_out, peak, steps
+        )
 
     @contextlib.contextmanager
     def staging(self, staged: Staged, processes: Iterable[Process]) -> Iterator[None]:
@@ -223,7 +228,7 @@ class Bench:
         with taking_turns(homes.values()) as turn_to:
 
             def home(name: str) -> Process:
-                is_candidate = homes[name] is self.subject.runner
+                is_candidate = homes[name] is self.kernel.runner
                 self.channel.begin(
                     "timing" if is_candidate else "timing a peer", case, is_candidate
                 )
@@ -243,6 +248,8 @@ class Bench:
             if self.request.between_matmuls:
                 make_samplers("between matmuls")
             # If one cannot be captured, none is: all pay for their launches.
-            elif not (self.device.place.type == "cuda" and is_short and make_samplers("graph")):
+            elif not (
+                self.device.torch_device.type == "cuda" and is_short and make_samplers("graph")
+            ):
                 make_samplers("plain")
             return interleave({n: partial(sample, n) for n in homes}, estimates, _CELL_SECONDS)

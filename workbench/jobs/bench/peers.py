@@ -7,14 +7,14 @@ from functools import lru_cache
 import torch
 
 from layerops.dispatch.compiled import with_own_code
-from workbench.candidates.freezing import PRODUCTION
-from workbench.cases.maker import Inputs
+from workbench.candidates.capture import PRODUCTION
+from workbench.cases.input_factory import Inputs
 from workbench.cases.problem import Function, OpProblem, Problem
-from workbench.cases.recipe import Case
-from workbench.checking.kernel import implementation
-from workbench.timing import liger_peer, quantized_peers, vllm_peer
+from workbench.core.case import Case
+from workbench.jobs.bench import liger_peer, quantized_peers, vllm_peer
+from workbench.jobs.check.kernel_loader import implementation
 
-Maker = Callable[[Case, Inputs], Function | None]
+PeerFactory = Callable[[Case, Inputs], Function | None]
 
 
 @lru_cache(maxsize=64)
@@ -28,9 +28,9 @@ def _weight(inputs: Inputs) -> list[torch.Tensor]:
     return list(inputs.tensors().values())[1:]
 
 
-def makers(problem: Problem, candidate: str) -> dict[str, Maker]:
+def makers(problem: Problem, candidate: str) -> dict[str, PeerFactory]:
     """For each peer, what gives its function for a case, or None if it has no such op."""
-    found: dict[str, Maker] = {
+    found: dict[str, PeerFactory] = {
         "eager": lambda case, inputs: problem.reference,
         "torch.compile": lambda case, inputs: _compiled(
             problem.bound(problem.reference, inputs.values), case

@@ -5,16 +5,16 @@ from collections import Counter
 
 import torch
 
+from workbench.core.reports.bench import Step
 from workbench.devices.device import Device
-from workbench.timing.clock import Call
-from workbench.timing.report import Step
+from workbench.jobs.bench.clock import Call
 
 _CALL = "outside torch's ops"
 _MOST_STEPS = 10
 
 
 def profile(call: Call, device: Device) -> tuple[int, tuple[Step, ...]]:
-    on_gpu = device.place.type == "cuda"
+    on_gpu = device.torch_device.type == "cuda"
     options = {"use_device": "cuda"} if on_gpu else {}
     recorder = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True, **options)  # type: ignore[arg-type]
     with recorder, torch.autograd.profiler.record_function(_CALL):

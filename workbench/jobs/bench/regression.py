@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from workbench.candidates.snapshot import Snapshot
-from workbench.cases.recipe import Case
-from workbench.checking.report import Started
+from workbench.core.case import Case
+from workbench.core.errors import CouldNotRun
+from workbench.core.reports.bench import Measurement, Timing
+from workbench.core.reports.check import Started
 from workbench.devices.device import VERSIONS, Device
-from workbench.errors import CouldNotRun
-from workbench.timing.job import NOT_TIMED, Bench, Staged
-from workbench.timing.report import Cell, Timing
-from workbench.timing.request import BenchRequest
-from workbench.timing.runner import CANDIDATE, TimedRunner
+from workbench.jobs.bench.loop import NOT_TIMED, Bench, Staged
+from workbench.jobs.bench.runner import CANDIDATE, TimedRunner
+from workbench.jobs.requests import BenchRequest
 from workbench.workers.channel import Channel
 from workbench.workers.remote import Remote
 
@@ -27,11 +27,11 @@ _GROUP_ELEMENTS = 2**27  # Inputs are kept over the rounds, so many at a time.
 def _groups(bench: Bench) -> Iterator[list[Case]]:
     group, size = list[Case](), 0
     for case in bench.cases:
-        if group and size + bench.subject.problem.size(case) > _GROUP_ELEMENTS:
+        if group and size + bench.kernel.problem.size(case) > _GROUP_ELEMENTS:
             yield group
             group, size = [], 0
         group.append(case)
-        size += bench.subject.problem.size(case)
+        size += bench.kernel.problem.size(case)
     yield group
 
 
@@ -40,38 +40,44 @@ class _Version:
         self._bench, self._snapshot, self.name = bench, snapshot, name
         self.rounds: dict[Case, list[Timing]] = {}
         self.faults: dict[Case, str] = {}
-        self.obstacles: dict[Case, str] = {}
+        self.unsupported_reasons: dict[Case, str] = {}
 
     def time(self, cases: list[Staged]) -> None:
         first = self._bench
         runner = Remote(TimedRunner, first.device.target, first.channel)
         with contextlib.closing(runner):
-            bench = replace(first, subject=first.subject.loaded_in(runner, self._snapshot))
+            bench = replace(first, kernel=first.kernel.loaded_in(runner, self._snapshot))
             for staged in cases:
                 with bench.staging(staged, [runner]):
-                    obstacle, fault = bench.try_candidate(staged)
+                    unsupported_reason, fault = bench.try_candidate(staged)
                     case = staged.case
-                    self.obstacles[case] = self.obstacles.get(case) or obstacle
+                    self.unsupported_reasons[case] = (
+                        self.unsupported_reasons.get(case) or unsupported_reason
+                    )
                     self.faults[case] = self.faults.get(case) or fault
-                    if not obstacle:
+                    if not unsupported_reason:
                         timing = bench.side_by_side(case, {CANDIDATE: runner})[CANDIDATE]
                         self.rounds.setdefault(case, []).append(timing)
 
     def timing(self, case: Case) -> Timing | None:
-        if self.obstacles[case]:
+        if self.unsupported_reasons[case]:
             return None
         rounds = self.rounds[case]
         medians = tuple(each.median for each in rounds)
         return Timing(self.name, medians, sum(each.is_disturbed for each in rounds))
 
 
-def _cell(case: Case, now: _Version, then: _Version) -> Cell:
-    left_out = {each.name: each.obstacles[case] for each in (now, then) if each.obstacles[case]}
+def _measurement(case: Case, now: _Version, then: _Version) -> Measurement:
+    left_out = {
+        each.name: each.unsupported_reasons[case]
+        for each in (now, then)
+        if each.unsupported_reasons[case]
+    }
     if wrong := then.faults[case]:
         left_out[then.name] = f"its result is wrong: {wrong}"
     earlier = None if wrong else then.timing(case)
     peers = (earlier,) if earlier else ()
-    return Cell(
+    return Measurement(
         case, candidate=now.timing(case), peers=peers, fault=now.faults[case], left_out=left_out
     )
 
@@ -80,10 +86,10 @@ def run(request: BenchRequest, device: Device, channel: Channel) -> None:
     assert request.earlier
     revision, snapshot = request.earlier
     bench = Bench.of(request, device, channel)
-    bench.subject.runner.close()
+    bench.kernel.runner.close()
     now = _Version(bench, request.candidate, request.candidate.name)
     then = _Version(bench, snapshot, revision)
-    channel.emit(Started(len(bench.cases), bench.subject.loaded.ran_on, VERSIONS))
+    channel.emit(Started(len(bench.cases), bench.kernel.loaded.ran_on, VERSIONS))
 
     def take_turns(cases: list[Staged], rounds: int) -> None:
         for turn in range(rounds if cases else 0):
@@ -99,11 +105,15 @@ def run(request: BenchRequest, device: Device, channel: Channel) -> None:
             try:
                 cases.append(bench.staged(case))
             except NOT_TIMED as reason:
-                channel.emit(Cell(case, left_out={now.name: str(reason)}))
+                channel.emit(Measurement(case, left_out={now.name: str(reason)}))
         take_turns(cases, _ROUNDS)
-        # Among many cells, one looks slower by chance. It must still, after twice as many more.
-        cells = [_cell(staged.case, now, then) for staged in cases]
-        doubtful = [s for s, cell in zip(cases, cells) if cell.is_slowdown or cell.is_noisy]
+        # Among many inputs, one looks slower by chance. It must still, after twice as many more.
+        cells = [_measurement(staged.case, now, then) for staged in cases]
+        doubtful = [
+            s
+            for s, measurement in zip(cases, cells)
+            if measurement.is_slowdown or measurement.is_noisy
+        ]
         take_turns(doubtful, 2 * _ROUNDS)
         for staged in cases:
-            channel.emit(_cell(staged.case, now, then))
+            channel.emit(_measurement(staged.case, now, then))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from workbench.timing.report import Timing
+from workbench.core.reports.bench import Timing
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_WHEN_FAR_BEHIND = 7, 41, 3
 _SLOW_SECONDS = 0.02

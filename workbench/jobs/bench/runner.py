@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 
 from workbench.candidates.snapshot import Snapshot
-from workbench.cases.maker import Inputs
+from workbench.cases.input_factory import Inputs
+from workbench.cases.outputs import Outputs
 from workbench.cases.problem import Function
-from workbench.cases.recipe import Case
-from workbench.checking.calling import Outputs, evaluate
-from workbench.checking.kernel import implementation, load_kernel, with_parameters
-from workbench.checking.runner import Runner
-from workbench.errors import Declined, KernelFault
-from workbench.timing import peers, timers
-from workbench.timing.clock import Call, Contention, wall_time
-from workbench.timing.profiling import profile
-from workbench.timing.report import Step
-from workbench.timing.rounds import Sample
-from workbench.tracebacks import headline
+from workbench.core.case import Case
+from workbench.core.errors import Declined, KernelFault
+from workbench.core.reports.bench import Step
+from workbench.core.tracebacks import headline
+from workbench.jobs.bench import peers, timers
+from workbench.jobs.bench.clock import Call, Contention, wall_time
+from workbench.jobs.bench.profiler import profile
+from workbench.jobs.bench.rounds import Sample
+from workbench.jobs.check.kernel_loader import implementation, load_kernel, with_parameters
+from workbench.jobs.check.runner import Runner
+from workbench.numerics.evaluation import evaluate
 
 CANDIDATE, COPY = " candidate", " copy"  # No peer's name starts with a space.
 
@@ -29,7 +30,7 @@ class Tried(NamedTuple):
     """A call's outputs, or why it cannot be timed."""
 
     outputs: Outputs | None = None
-    obstacle: str = ""
+    unsupported_reason: str = ""
     error: str = ""
 
 
@@ -46,7 +47,9 @@ class TimedRunner(Runner):
         if case.layout != "contiguous":
             self._inputs = self.place(case, inputs).inputs
         else:  # Copied even on the CPU, so that they are aligned as torch aligns them.
-            moved = {n: t.to(self.device.place, copy=True) for n, t in inputs.tensors().items()}
+            moved = {
+                n: t.to(self.device.torch_device, copy=True) for n, t in inputs.tensors().items()
+            }
             self._inputs = inputs.replaced(self.objects | moved)
 
     def unstage(self) -> None:
@@ -83,22 +86,24 @@ class TimedRunner(Runner):
                 outputs = self.evaluate(function, self._own_inputs(self.writes))
             return self._add(name, self._call_of(function, self.writes), outputs)
         except Declined as reason:
-            return Tried(obstacle=str(reason))
+            return Tried(unsupported_reason=str(reason))
         except (Exception, SystemExit, KernelFault) as error:
-            return Tried(obstacle="it raises", error=headline(error))
+            return Tried(unsupported_reason="it raises", error=headline(error))
 
     def add_peer(self, name: str) -> Tried:
-        """With neither outputs nor an obstacle if it has no such op."""
+        """With neither outputs nor a reason if it has no such op."""
         try:
             if not (function := peers.makers(self.problem, "")[name](self._case, self._inputs)):
                 return Tried()
             outputs = evaluate(self.problem, function, self._own_inputs(()))
             return self._add(name, self._call_of(function), outputs)
         except Exception as error:
-            return Tried(obstacle=str(error) if type(error) is LookupError else headline(error))
+            return Tried(
+                unsupported_reason=str(error) if type(error) is LookupError else headline(error)
+            )
 
     def add_copy(self, size: int) -> None:
-        source = torch.ones(max(1, size // 8), dtype=torch.float32, device=self.device.place)
+        source = torch.ones(max(1, size // 8), dtype=torch.float32, device=self.device.torch_device)
         self._calls[COPY] = partial(torch.empty_like(source).copy_, source)
 
     def estimate(self, name: str) -> float:
@@ -120,7 +125,7 @@ class TimedRunner(Runner):
                 contention = Contention()
                 seconds = self._samplers[name]()
                 return Sample(
-                    seconds, self.device.place.type == "cpu" and contention.has_disturbed()
+                    seconds, self.device.torch_device.type == "cpu" and contention.has_disturbed()
                 )
         finally:
             gc.enable()

@@ -7,9 +7,9 @@ from typing import Literal
 
 import torch
 
-from workbench.devices.capture import captured
+from workbench.devices.cuda_graph import captured
 from workbench.devices.device import Device
-from workbench.timing.clock import Call, device_time, wall_time
+from workbench.jobs.bench.clock import Call, device_time, wall_time
 
 Sampler = Callable[[], float]
 Method = Literal["plain", "graph", "between matmuls"]
@@ -31,11 +31,11 @@ def _by_clock(call: Call, device: Device, estimate: float) -> Sampler:
 
 
 @cache
-def _flush(place: torch.device) -> Call:
+def _flush(torch_device: torch.device) -> Call:
     """Fills the caches by reading. After writes, the next call would pay for writing them back."""
-    size = 4 * torch.cuda.get_device_properties(place).L2_cache_size
+    size = 4 * torch.cuda.get_device_properties(torch_device).L2_cache_size
     size = max(size, 2**29) if torch.version.hip else size  # AMD has a larger cache behind its L2.
-    scratch = torch.ones(size // 2**15, 2**13, device=place)
+    scratch = torch.ones(size // 2**15, 2**13, device=torch_device)
     return partial(torch.sum, scratch, 1, out=scratch.new_empty(len(scratch)))
 
 
@@ -57,7 +57,9 @@ def _in_a_graph(call: Call, flush: Call) -> Sampler:
 
 def _after_a_matmul(call: Call, device: Device) -> Sampler:
     """One call at a time, on the caches and threads that a model's product leaves."""
-    matmul = partial(torch.mm, *(torch.ones(n, 1024, device=device.place) for n in (16, 1024)))
+    matmul = partial(
+        torch.mm, *(torch.ones(n, 1024, device=device.torch_device) for n in (16, 1024))
+    )
 
     def once() -> float:
         matmul()
@@ -74,12 +76,12 @@ def sampler(call: Call, device: Device, estimate: float, method: Method) -> Samp
     """None if the method is a graph, and the call cannot be captured."""
     if method == "between matmuls":
         return _after_a_matmul(call, device)
-    if device.place.type != "cuda":
+    if device.torch_device.type != "cuda":
         return _by_clock(call, device, estimate)
     if method == "plain":
-        return partial(device_time, call, _flush(device.place))
+        return partial(device_time, call, _flush(device.torch_device))
     with contextlib.suppress(RuntimeError):
-        return _in_a_graph(call, _flush(device.place))
+        return _in_a_graph(call, _flush(device.torch_device))
     return None
 
 
@@ -88,10 +90,10 @@ _best_rates: dict[torch.dtype, float] = {}
 
 def peak_flops(dtype: torch.dtype, device: Device) -> float:
     """The best rate of a matrix product seen so far: a busy moment must not lower the roof."""
-    size = 4096 if device.place.type == "cuda" else 384
+    size = 4096 if device.torch_device.type == "cuda" else 384
     for each in {dtype, torch.float32}:  # A CPU with no half-float unit can still work in float32.
         if each == torch.float32 or each not in _best_rates:
-            square = torch.randn(size, size, device=device.place).to(each)
+            square = torch.randn(size, size, device=device.torch_device).to(each)
             fastest = min(wall_time(partial(torch.mm, square, square), device) for _ in range(6))
             _best_rates[each] = max(_best_rates.get(each, 0), 2 * size**3 / fastest)
     return max(_best_rates[dtype], _best_rates[torch.float32])

@@ -9,29 +9,29 @@ import torch
 
 from layerops.dispatch.binding import is_scalar
 from workbench.cases.layouts import same_bits
-from workbench.cases.recipe import Case
-from workbench.checking.arithmetic import EmptyIsZero
-from workbench.checking.calling import INCOMING
-from workbench.checking.comparing import wrong_elements
-from workbench.checking.expectations import Rejected
-from workbench.checking.report import Cause, rounded
-from workbench.checking.rule import as_rows, largest_finite
-from workbench.checking.shrinking import Shrunk
-from workbench.checking.trial import Attempt, Trial
+from workbench.core.case import Case
+from workbench.core.reports.check import Cause, rounded
+from workbench.jobs.check.case_runner import CaseRun, CaseRunner
+from workbench.jobs.check.shrinker import Shrunk
+from workbench.numerics.arithmetic import EmptyIsZero
+from workbench.numerics.comparison import wrong_elements
+from workbench.numerics.evaluation import INCOMING
+from workbench.numerics.reference_cache import Rejected
+from workbench.numerics.tolerance import as_rows, largest_finite
 
 _LARGE_VALUES = ("wide", "offset", "opposed", "outlier", "real")
 _WRONG_RESULTS = ("wrong_values", "not_finite")
 
 
-def diagnose(trial: Trial, first: Attempt, shrunk: Shrunk) -> list[Cause]:
+def diagnose(case_runner: CaseRunner, first: CaseRun, shrunk: Shrunk) -> list[Cause]:
     causes = list(_seen_directly(first))
     if first.result.kind in _WRONG_RESULTS:
         with contextlib.suppress(Rejected):
-            causes += _Pattern(trial, first, shrunk).causes()
-    return [*causes, *_needs(trial, first, shrunk)]
+            causes += _Pattern(case_runner, first, shrunk).causes()
+    return [*causes, *_needs(case_runner, first, shrunk)]
 
 
-def _seen_directly(first: Attempt) -> Iterator[Cause]:
+def _seen_directly(first: CaseRun) -> Iterator[Cause]:
     result = first.result
     if result.kind == "biased" and result.error is not None:
         way = "toward" if result.error < 0 else "away from"
@@ -49,16 +49,16 @@ def _seen_directly(first: Attempt) -> Iterator[Cause]:
 class _Pattern:
     """Where the wrong elements lie, and what they hold."""
 
-    trial: Trial
-    first: Attempt
+    case_runner: CaseRunner
+    first: CaseRun
     shrunk: Shrunk
 
     def __post_init__(self) -> None:
         result, expected = self.first.result, self.first.expected
         assert expected and result.allowed is not None
         self.case, self.name, self.expected = result.case, result.output, expected
-        self.standard, output = expected.standards[self.name], self.first.outputs[self.name]
-        self.wrong = wrong_elements(output, self.standard, result.allowed)
+        self.tolerance, output = expected.tolerances[self.name], self.first.outputs[self.name]
+        self.wrong = wrong_elements(output, self.tolerance, result.allowed)
         self.rows = as_rows(output).double()
 
     def causes(self) -> Iterator[Cause]:
@@ -68,7 +68,7 @@ class _Pattern:
         yield from filter(None, (self._ignored_argument(), found, self._edge()))
 
     def _ignored_argument(self) -> Cause | None:
-        problem, inputs = self.trial.problem, self.expected.inputs
+        problem, inputs = self.case_runner.problem, self.expected.inputs
         for option, choices in problem.options.items():
             for choice in [each for each in choices if each != self.case[option]][-1:]:
                 other = self.case.changed(**{option: choice})
@@ -82,9 +82,9 @@ class _Pattern:
 
     def _ignores(self, case: Case, name: str, value: Any) -> bool:
         """Its result stays the same for this value, and the reference's does not."""
-        inputs, run = self.expected.inputs, self.trial.expectations.run
+        inputs, run = self.expected.inputs, self.case_runner.references.run
         changed = inputs.replaced({name: value})
-        again = (self.trial.outputs_for(case, changed) or {}).get(self.name)
+        again = (self.case_runner.outputs_for(case, changed) or {}).get(self.name)
         if again is None or not same_bits(again, self.first.outputs[self.name]):
             return False
         try:
@@ -96,7 +96,7 @@ class _Pattern:
     def _unwritten(self) -> Cause | None:
         if not self.rows[self.wrong].isnan().all():
             return None
-        again = self.trial.attempt(self.case, around=EmptyIsZero()).outputs.get(self.name)
+        again = self.case_runner.attempt(self.case, around=EmptyIsZero()).outputs.get(self.name)
         if again is None or as_rows(again).double()[self.wrong].isnan().any():
             return None
         return Cause("unwritten memory", "the wrong elements follow what `torch.empty` held before")
@@ -114,28 +114,28 @@ class _Pattern:
 
     def _tf32(self) -> Cause | None:
         error = self.first.result.error
-        if self.case.dtype != "float32" or self.standard.scale is None or error is None:
+        if self.case.dtype != "float32" or self.tolerance.scale is None or error is None:
             return None
-        in_tf32 = self.trial.expectations.in_tf32(self.expected)[self.name]
-        theirs = largest_finite(self.standard.errors(in_tf32))
-        if theirs <= self.standard.limit or not theirs / 8 <= error <= 4 * theirs:
+        in_tf32 = self.case_runner.references.in_tf32(self.expected)[self.name]
+        theirs = largest_finite(self.tolerance.errors(in_tf32))
+        if theirs <= self.tolerance.limit or not theirs / 8 <= error <= 4 * theirs:
             return None
         return Cause(
             "TF32",
-            f"the reference is {rounded(theirs)} units off too if its products keep 10 bits; "
+            f"with products of 10 bits, the reference's normalized error is {rounded(theirs)} too; "
             'pass input_precision="ieee" to tl.dot, or declare @layerops.kernel(tf32=True)',
         )
 
     def _scale(self) -> Cause | None:
-        truth = self.standard.truth.double()
-        if self.standard.scale is None or truth.shape[1] < 8:
+        fp64 = self.tolerance.fp64.double()
+        if self.tolerance.scale is None or fp64.shape[1] < 8:
             return None
-        factors = (self.rows * truth).sum(1, keepdim=True) / truth.square().sum(1, keepdim=True)
-        rescaled = wrong_elements(self.rows / factors, self.standard, self.standard.limit)
-        spoilt = self.wrong.any(1)
-        if rescaled[spoilt].any():
+        factors = (self.rows * fp64).sum(1, keepdim=True) / fp64.square().sum(1, keepdim=True)
+        rescaled = wrong_elements(self.rows / factors, self.tolerance, self.tolerance.limit)
+        wrong_rows = self.wrong.any(1)
+        if rescaled[wrong_rows].any():
             return None
-        low, high = (f"{end:.6g}" for end in factors[spoilt].aminmax())
+        low, high = (f"{end:.6g}" for end in factors[wrong_rows].aminmax())
         factor = low if low == high else f"{low} to {high}"
         return Cause("wrong scale", f"each wrong row is the right one times {factor}")
 
@@ -152,43 +152,46 @@ class _Pattern:
         return None
 
 
-def _needs(trial: Trial, first: Attempt, shrunk: Shrunk) -> Iterator[Cause]:
+def _needs(case_runner: CaseRunner, first: CaseRun, shrunk: Shrunk) -> Iterator[Cause]:
     """What the failure depends on: the case passes when just that is changed."""
     case, smallest, passes = first.result.case, shrunk.smallest.result.case, shrunk.passes_with
     if "mode" in passes:
         yield Cause(f"mode={case.mode}", "the same case passes in a plain call")
         return
     if "layout" in passes:
-        yield _layout(trial, case)
+        yield _layout(case_runner, case)
     if "rank" in passes:
         yield Cause("leading dimensions", f"it fails on {case.rank}-D input, and passes on 2-D")
     for name in ("values", "weights"):
         if name in passes:
             family = getattr(case, name)
             yield Cause(f"{family} {name}", f"it passes on {passes[name]} {name} of the same shape")
-    for name in ("config", *trial.problem.options):
+    for name in ("config", *case_runner.problem.options):
         if name in passes:
             value = case.config if name == "config" else case[name]
             yield Cause(f"{name}={value}", f"it passes with {name}={passes[name]}")
-    for name, dim in trial.problem.dims.items():
+    for name, dim in case_runner.problem.dims.items():
         is_threshold = passes.get(name) == smallest[name] - dim.step and case[name] != dim.usual
         is_size_bound = first.result.kind != "biased" and smallest[name] > dim.usual
         if name in passes and (smallest[name] == 0 or (is_threshold and is_size_bound)):
             yield Cause(f"{name}={smallest[name]}", f"it passes with {name}={passes[name]}")
     is_numeric = first.result.kind in (*_WRONG_RESULTS, "biased")
     is_half = (
-        torch.finfo(getattr(torch, case.dtype)).bits == 16 and "float32" in trial.problem.dtypes
+        torch.finfo(getattr(torch, case.dtype)).bits == 16
+        and "float32" in case_runner.problem.dtypes
     )
-    if is_numeric and is_half and _passes(trial, case.changed(dtype="float32")):
+    if is_numeric and is_half and _passes(case_runner, case.changed(dtype="float32")):
         yield Cause(f"{case.dtype} arithmetic", "the same case passes in float32")
 
 
-def _passes(trial: Trial, case: Case) -> bool:
-    return trial.attempt(case).result.status == "passed"
+def _passes(case_runner: CaseRunner, case: Case) -> bool:
+    return case_runner.attempt(case).result.status == "passed"
 
 
-def _layout(trial: Trial, case: Case) -> Cause:
-    if case.layout in ("far_apart", "unaligned") and _passes(trial, case.changed(layout="sliced")):
+def _layout(case_runner: CaseRunner, case: Case) -> Cause:
+    if case.layout in ("far_apart", "unaligned") and _passes(
+        case_runner, case.changed(layout="sliced")
+    ):
         if case.layout == "far_apart":
             return Cause(
                 "32-bit offset", "it fails only when rows lie 2**31 elements from the first"

@@ -14,13 +14,13 @@ import layerops
 from layerops.dispatch.limits import limits_of
 from layerops.dispatch.registry import find
 from workbench.candidates import attributes
-from workbench.candidates.freezing import PRODUCTION
-from workbench.candidates.loading import load, prefer_modules
+from workbench.candidates.capture import PRODUCTION
+from workbench.candidates.loader import load, prefer_modules
 from workbench.candidates.snapshot import Attribute, Snapshot
 from workbench.cases.problem import Function, OpProblem, Problem, signature_of
+from workbench.core.errors import CouldNotRun, KernelFault, UsageError
+from workbench.core.targets import CPU
 from workbench.devices.device import Device
-from workbench.devices.targets import CPU
-from workbench.errors import CouldNotRun, KernelFault, UsageError
 from workbench.workers.channel import Channel
 from workbench.workers.remote import Remote
 
@@ -139,5 +139,5 @@ def load_kernel(
             f"{snapshot.name} is a Triton kernel; give the Python function that launches it"
         )
     if problem and isinstance(function, torch.nn.Module):
-        function.to(device.place)
+        function.to(device.torch_device)
     return with_parameters(function, snapshot.parameters)

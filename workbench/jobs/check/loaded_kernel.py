@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from workbench.candidates import pickling
-from workbench.candidates.loading import load
+from workbench.candidates.loader import load
+from workbench.candidates.op_ref import OpRef, as_arguments
 from workbench.candidates.snapshot import Snapshot
 from workbench.cases.example import ExampleProblem
-from workbench.cases.maker import Inputs
+from workbench.cases.input_factory import Inputs
 from workbench.cases.problem import Arguments, Problem
-from workbench.checking.expectations import Expectations, objects_in, portable, study_reference
-from workbench.checking.kernel import load_kernel, op_problem, parameters_of
-from workbench.checking.request import Layer, as_arguments
-from workbench.checking.resources import use_threads_for
-from workbench.checking.runner import Loaded, Runner
+from workbench.core.errors import UsageError
+from workbench.core.tracebacks import describe
 from workbench.devices.device import Device
-from workbench.errors import UsageError
-from workbench.tracebacks import describe
+from workbench.jobs.check.kernel_loader import load_kernel, op_problem, parameters_of
+from workbench.jobs.check.runner import Loaded, Runner
+from workbench.numerics.reference_cache import ReferenceCache, objects_in, portable, study_reference
+from workbench.numerics.resources import use_threads_for
 from workbench.workers import serialization
 from workbench.workers.channel import Channel
 from workbench.workers.remote import Remote
@@ -59,14 +59,16 @@ def _digest_of(inputs: Inputs) -> str:
     return digest.hexdigest()
 
 
-def _load(runner: Remote[AnyRunner], layer: Layer, snapshot: Snapshot, device: Device) -> Loaded:
+def _load(runner: Remote[AnyRunner], layer: OpRef, snapshot: Snapshot, device: Device) -> Loaded:
     op = None if layer.reference else layer.name
-    return runner.call(Runner.load, snapshot, op, device.exhaustive, device.debugging)
+    return runner.call(
+        Runner.load, snapshot, op, device.context.exhaustive, device.context.debugging
+    )
 
 
 @dataclass
-class Subject(Generic[AnyRunner]):
-    layer: Layer
+class LoadedKernel(Generic[AnyRunner]):
+    layer: OpRef
     device: Device
     snapshot: Snapshot
     runner: Remote[AnyRunner]
@@ -88,26 +90,26 @@ class Subject(Generic[AnyRunner]):
 
 
 def prepare(
-    layer: Layer,
+    layer: OpRef,
     snapshot: Snapshot,
     device: Device,
     channel: Channel,
     kind: type[AnyRunner] = Runner,  # type: ignore[assignment]
-) -> Subject[AnyRunner]:
+) -> LoadedKernel[AnyRunner]:
     """Loads the candidate in a fresh process, and a user's reference in this one."""
     runner = Remote(kind, device.target, channel)
     loaded = _load(runner, layer, snapshot, device)
     if layer.reference is None or layer.example is None:
-        return Subject(layer, device, snapshot, runner, loaded, op_problem(layer.name)).bound()
+        return LoadedKernel(layer, device, snapshot, runner, loaded, op_problem(layer.name)).bound()
     channel.begin("loading the example")
     use_threads_for(0)
     example = _example(layer.example)
     reference = load_kernel(None, layer.reference, device, channel, is_candidate=False)
     key, stand_in = (layer.reference.digest, layer.example.digest), _Weights(loaded.weights)
     problem = ExampleProblem(layer.name, key, reference, stand_in, example, loaded.keywords)
-    inputs = Expectations(problem, device, False, False).inputs(problem.example_case)
+    inputs = ReferenceCache(problem, device, False, False).inputs(problem.example_case)
     problem.key = (problem.key, _digest_of(inputs))
     pickled = pickling.dump_without((problem, objects_in(inputs)), reference)
     channel.begin("running the reference on the example")
     study_reference(problem, device, problem.example_case)
-    return Subject(layer, device, snapshot, runner, loaded, problem, pickled).bound()
+    return LoadedKernel(layer, device, snapshot, runner, loaded, problem, pickled).bound()

@@ -8,18 +8,19 @@ import torch
 
 from workbench.cases.layouts import CannotAllocate, laid_out_on_meta
 from workbench.cases.plan import in_other_modes, plan
-from workbench.cases.recipe import GPU_MODES, TRACED_MODES, Case
-from workbench.checking.comparing import describe_tensor
-from workbench.checking.consistency import consistency
-from workbench.checking.diagnosis import diagnose
-from workbench.checking.report import Cause, Failure, Finished, Started
-from workbench.checking.request import CheckRequest
-from workbench.checking.runner import Runner
-from workbench.checking.shrinking import Shrunk, shrink
-from workbench.checking.subject import prepare
-from workbench.checking.trial import Attempt, Trial
-from workbench.devices.device import VERSIONS, Debugging, Device
-from workbench.errors import CouldNotRun
+from workbench.core.case import GPU_MODES, TRACED_MODES, Case
+from workbench.core.errors import CouldNotRun
+from workbench.core.reports.check import Cause, Failure, Finished, Started
+from workbench.devices.device import VERSIONS, Device
+from workbench.fakegpu.context import Debugging
+from workbench.jobs.check.case_runner import CaseRun, CaseRunner
+from workbench.jobs.check.consistency import consistency
+from workbench.jobs.check.diagnosis import diagnose
+from workbench.jobs.check.loaded_kernel import prepare
+from workbench.jobs.check.runner import Runner
+from workbench.jobs.check.shrinker import Shrunk, shrink
+from workbench.jobs.requests import CheckRequest
+from workbench.numerics.comparison import describe_tensor
 from workbench.workers.channel import Channel
 from workbench.workers.remote import Remote
 
@@ -41,77 +42,81 @@ class _Check:
 
     def run(self) -> Finished:
         request, device, channel = self.request, self.device, self.channel
-        subject = prepare(request.layer, request.candidate, device, channel, Runner)
-        trial = Trial.of(subject, channel, request.backward)
-        problem = trial.problem
+        kernel = prepare(request.layer, request.candidate, device, channel, Runner)
+        case_runner = CaseRunner.of(kernel, channel, request.backward)
+        problem = case_runner.problem
         dtypes = request.dtypes or problem.dtypes
         for dtype in dtypes:
             problem.require_dtype(dtype)
         usable = [dtype for dtype in dtypes if not device.lacks(getattr(torch, dtype))]
         if request.cases is None:
             cases = [problem.usual.changed(dtype=dtype) for dtype in dtypes if dtype not in usable]
-            is_frugal = bool(device.target.chip) and not request.exhaustive
+            quick = bool(device.target.chip) and not request.exhaustive
             if usable:
-                cases += plan(problem, usable, request.seed, device.has_values, is_frugal)
+                cases += plan(problem, usable, request.seed, device.has_values, quick)
         else:
             cases = problem.spelt_out(request.cases, dtypes, device.has_values)
         modes = [*TRACED_MODES * request.compile]
-        if device.place.type == "cuda" and request.cases is None and not request.backward:
+        if device.torch_device.type == "cuda" and request.cases is None and not request.backward:
             modes += GPU_MODES
         cases += in_other_modes(cases, usable, modes, request.backward)
         restriction = request.restriction(problem.dtypes)
-        channel.emit(Started(len(cases), subject.loaded.ran_on, VERSIONS, restriction))
+        channel.emit(Started(len(cases), kernel.loaded.ran_on, VERSIONS, restriction))
 
         first, later = None, iter(cases[1:])
         for case in cases if request.cases is not None else self._with_configs(cases):
-            trial.upcoming = next(later, None)
-            attempt = trial.attempt(case)
+            case_runner.upcoming = next(later, None)
+            attempt = case_runner.attempt(case)
             channel.emit(attempt.result, may_wait=attempt.result.status == "passed")
             if attempt.result.status == "failed":
                 first = first or attempt
-                if channel.is_spoiled or not request.keep_going:
+                if channel.needs_restart or not request.keep_going:
                     break
-        observations = subject.runner.call(Runner.observations)
+        observations = kernel.runner.call(Runner.observations)
         own = device.observations  # Of the reference.
         observations.notes += [note for note in own.notes if note not in observations.notes]
         observations.attributes += own.attributes
-        if first and not channel.is_spoiled and not device.debugging:
-            subject.runner.close()
-            afresh = subject.loaded_in(Remote(Runner, device.target, channel), request.candidate)
-            trial = Trial.of(afresh, channel, request.backward)
-            return Finished(observations, failure=self._explain(trial, first))
+        if first and not channel.needs_restart and not device.context.debugging:
+            kernel.runner.close()
+            afresh = kernel.loaded_in(Remote(Runner, device.target, channel), request.candidate)
+            case_runner = CaseRunner.of(afresh, channel, request.backward)
+            return Finished(observations, failure=self._explain(case_runner, first))
         if first or request.cases is not None or not (usable and device.has_values):
             return Finished(observations)
-        repeats, batch_invariant = consistency(trial, usable)
+        repeats, batch_invariant = consistency(case_runner, usable)
         return Finished(observations, repeats=repeats, batch_invariant=batch_invariant)
 
     def _with_configs(self, cases: list[Case]) -> Iterator[Case]:
         """An autotuner may pick any configuration. They take turns, and each runs in each dtype."""
         turns = Counter[str]()
         for case in cases:
-            yield case.changed(config=turns[case.dtype] % self.device.config_count)
+            yield case.changed(config=turns[case.dtype] % self.device.context.config_count)
             turns[case.dtype] += 1
             if self.request.exhaustive or turns[case.dtype] == 2:
-                own = (turns[case.dtype] - 1) % self.device.config_count
-                others = (config for config in range(self.device.config_count) if config != own)
+                own = (turns[case.dtype] - 1) % self.device.context.config_count
+                others = (
+                    config for config in range(self.device.context.config_count) if config != own
+                )
                 yield from (case.changed(config=config) for config in others)
 
-    def _explain(self, trial: Trial, first: Attempt) -> Failure:
-        alone = trial.attempt(first.result.case)
+    def _explain(self, case_runner: CaseRunner, first: CaseRun) -> Failure:
+        alone = case_runner.attempt(first.result.case)
         if alone.result.status != "failed":
             evidence = "the case passes on a freshly loaded candidate, so it keeps state or races"
             causes = [Cause("stale result", evidence)]
             return Failure(first.result, first.result, tuple(causes), is_repeatable=False)
         try:
-            shrunk = shrink(trial, alone)
-            causes = diagnose(trial, alone, shrunk)
+            shrunk = shrink(case_runner, alone)
+            causes = diagnose(case_runner, alone, shrunk)
         except (CouldNotRun, CannotAllocate):
             shrunk, causes = Shrunk(alone), []
         smallest = shrunk.smallest.result
-        return Failure(first.result, smallest, tuple(causes), self._inputs(trial, smallest.case))
+        return Failure(
+            first.result, smallest, tuple(causes), self._inputs(case_runner, smallest.case)
+        )
 
-    def _inputs(self, trial: Trial, case: Case) -> dict[str, str]:
-        inputs = trial.expectations.of(case).inputs
+    def _inputs(self, case_runner: CaseRunner, case: Case) -> dict[str, str]:
+        inputs = case_runner.references.of(case).inputs
         placed = laid_out_on_meta(inputs, case.layout)
         shown = {
             name: repr(value)[:80]

@@ -8,10 +8,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from layerops.dispatch.compiled import with_own_code
 from workbench.cases.problem import Function
-from workbench.checking.arithmetic import Mode
-from workbench.devices.capture import captured
-from workbench.errors import Declined, KernelFault
-from workbench.tracebacks import describe, headline
+from workbench.core.errors import Declined, KernelFault
+from workbench.core.tracebacks import describe, headline
+from workbench.devices.cuda_graph import captured
+from workbench.numerics.arithmetic import Mode
 
 _OPCHECKS = {
     "test_schema": ("wrong_schema", "the schema of {} is wrong about what it writes or aliases"),

@@ -10,10 +10,10 @@ from typing import Any
 
 from workbench.candidates import scripts
 from workbench.candidates.snapshot import Snapshot
-from workbench.checking.report import Failure
-from workbench.checking.request import CheckRequest
-from workbench.devices.declarations import declared
-from workbench.devices.targets import Target
+from workbench.core.declarations import declared
+from workbench.core.reports.check import Failure
+from workbench.core.targets import Target
+from workbench.jobs.requests import CheckRequest
 
 _MOST_EMBEDDED_BYTES = 20 * 2**20
 
@@ -36,7 +36,7 @@ class _Module:
         return name
 
     def kernel(self, role: str, snapshot: Snapshot, may_inline: bool = True) -> str:
-        """By its address if it has one, so that the test passes once the file is mended."""
+        """By its address if it has one, so that the test passes once the file is fixed."""
         if snapshot.implementation:
             return repr(snapshot.name)
         if not snapshot.source or (self.has_settings and snapshot.attributes):

@@ -15,25 +15,27 @@ import torch
 from torch import Tensor
 
 from layerops.dispatch.limits import limits_of
-from workbench.candidates import loading
+from workbench.candidates import loader
 from workbench.candidates.snapshot import Snapshot
+from workbench.cases.input_factory import Inputs
 from workbench.cases.layouts import CannotAllocate, PlacedInputs, place_inputs, same_bits
-from workbench.cases.maker import Inputs
+from workbench.cases.outputs import Outputs
 from workbench.cases.problem import Function, OpProblem, Problem, keywords_of
-from workbench.cases.recipe import Case
-from workbench.checking.calling import Outputs, evaluate
-from workbench.checking.kernel import Chosen, load_kernel, op_problem, require_signature
-from workbench.checking.modes import CALLERS
-from workbench.checking.report import CaseResult, Observations
-from workbench.devices.device import Debugging, Device
-from workbench.devices.opening import select
-from workbench.errors import CouldNotRun, Declined, KernelFault
-from workbench.tracebacks import describe
+from workbench.core.case import Case
+from workbench.core.errors import CouldNotRun, Declined, KernelFault
+from workbench.core.reports.check import CaseResult, Observations
+from workbench.core.tracebacks import describe
+from workbench.devices.device import Device
+from workbench.devices.factory import select
+from workbench.fakegpu.context import Debugging
+from workbench.jobs.check.kernel_loader import Chosen, load_kernel, op_problem, require_signature
+from workbench.jobs.check.modes import CALLERS
+from workbench.numerics.evaluation import evaluate
 from workbench.workers.channel import Channel, ParentInput
 
 
 @dataclass
-class Ended(Exception):
+class CaseAborted(Exception):
     """The case is decided before any value is compared. With no `kind`, it is skipped."""
 
     kind: str
@@ -50,11 +52,11 @@ class Ended(Exception):
         return self.detail
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ended, (self.kind, self.detail, self.program, self.output)
+        return CaseAborted, (self.kind, self.detail, self.program, self.output)
 
 
-def skipped(reason: object) -> Ended:
-    return Ended("", str(reason))
+def skipped(reason: object) -> CaseAborted:
+    return CaseAborted("", str(reason))
 
 
 class Loaded(NamedTuple):
@@ -121,7 +123,7 @@ class Runner:
 
     def adopt(self, pickled: bytes, example: Snapshot) -> None:
         """A user's own layer, less its reference, and the example's objects of other classes."""
-        loading.offer_modules(example)
+        loader.offer_modules(example)
         with warnings.catch_warnings(action="ignore"):  # torch warns of its own tree structures.
             self.problem, self.objects = pickle.loads(pickled)
 
@@ -137,7 +139,7 @@ class Runner:
     def observations(self) -> Observations:
         return self.device.observations
 
-    def obstacle(self, inputs: Inputs) -> str | None:
+    def unsupported_reason(self, inputs: Inputs) -> str | None:
         """Why it declines these inputs, if it does."""
         args, kwargs = self.problem.arguments(inputs.values)
         if self.snapshot.implementation and isinstance(self.problem, OpProblem):
@@ -152,7 +154,7 @@ class Runner:
     def place(self, case: Case, inputs: Inputs) -> PlacedInputs:
         try:
             inputs = inputs.replaced(self.objects)
-            return place_inputs(inputs, case.layout, self.device.place, self._written)
+            return place_inputs(inputs, case.layout, self.device.torch_device, self._written)
         except CannotAllocate as reason:
             raise skipped(reason) from None
 
@@ -172,7 +174,7 @@ class Runner:
             if case.layout == "far_apart":  # Its rows span gigabytes.
                 self.device.release_memory()
         self._last = (placed, outputs) if case.calls > 1 else None
-        return outputs, self.device.config_count
+        return outputs, self.device.context.config_count
 
     def call_again(self, case: Case, inputs: Inputs, backward: bool) -> Outputs:
         """New values in the last call's buffers, as a server's next step brings."""
@@ -188,7 +190,7 @@ class Runner:
         for name, output in earlier.items():
             if not same_bits(output, kept[name]):
                 detail = f"a later call overwrote the {name} that an earlier one had returned"
-                raise Ended("reused_output", detail, output=name)
+                raise CaseAborted("reused_output", detail, output=name)
         return outputs
 
     def _caller(self, mode: str) -> Function | None:
@@ -199,8 +201,8 @@ class Runner:
     def evaluate(
         self, function: Function, inputs: Inputs, backward: bool = False, mode: str = "eager"
     ) -> Outputs:
-        if obstacle := self.obstacle(inputs):
-            raise Declined(obstacle)
+        if unsupported_reason := self.unsupported_reason(inputs):
+            raise Declined(unsupported_reason)
         found = evaluate(self.problem, function, inputs, self.writes, backward, self._caller(mode))
         return {name: _plain(output) for name, output in found.items()}
 
@@ -213,7 +215,7 @@ class Runner:
         poison: bool,
     ) -> Outputs:
         device = self.device
-        device.config = case.config
+        device.context.config = case.config
         poison = poison and case.layout != "far_apart" and case.mode == "eager"
         audit = device.auditing() if case.mode == "eager" else nullcontext()
         try:
@@ -222,20 +224,22 @@ class Runner:
         except Declined as reason:
             raise skipped(reason) from None
         except KernelFault as fault:
-            raise Ended(fault.kind, str(fault), fault.program) from None
+            raise CaseAborted(fault.kind, str(fault), fault.program) from None
         except (SystemExit, KeyboardInterrupt) as error:
-            raise Ended("exited", f"it tried to exit the process: {describe(error)}") from None
+            raise CaseAborted(
+                "exited", f"it tried to exit the process: {describe(error)}"
+            ) from None
         except Exception as error:
             device.refuse_if_at_fault(error)
             if not device.is_healthy():
-                self.channel.is_spoiled = True
-                raise Ended("illegal_access", describe(error)) from None
-            raise Ended("raised", describe(error)) from None
+                self.channel.needs_restart = True
+                raise CaseAborted("illegal_access", describe(error)) from None
+            raise CaseAborted("raised", describe(error)) from None
         for name, part in placed.parts.items():
             if damage := part.damage(name in self._written):
                 kind = "out_of_bounds" if damage == "wrote outside" else "changed_input"
-                raise Ended(kind, f"it {damage} its input, {name}")
+                raise CaseAborted(kind, f"it {damage} its input, {name}")
         for name, output in outputs.items():
             if output.ndim and not device.holds(output):
-                raise Ended("wrong_device", f"{name} is not on the device", output=name)
+                raise CaseAborted("wrong_device", f"{name} is not on the device", output=name)
         return outputs

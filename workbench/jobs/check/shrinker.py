@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.cases.recipe import Case
-from workbench.checking.trial import Attempt, Trial
+from workbench.core.case import Case
+from workbench.jobs.check.case_runner import CaseRun, CaseRunner
 
 _MOST_ATTEMPTS, _MOST_SECONDS = 60, 15.0
 _PLAIN = ("layout", "rank", "calls", "values", "weights", "config")
@@ -14,14 +14,14 @@ _VALUE_FAULTS = {"wrong_values", "not_finite"}
 
 @dataclass
 class Shrunk:
-    smallest: Attempt
+    smallest: CaseRun
     # For each setting without which the first case passes: the value that passed.
     passes_with: dict[str, Any] = field(default_factory=dict)
 
 
 class _Shrinker:
-    def __init__(self, trial: Trial, first: Attempt) -> None:
-        self.trial, self.shrunk = trial, Shrunk(first)
+    def __init__(self, case_runner: CaseRunner, first: CaseRun) -> None:
+        self.case_runner, self.shrunk = case_runner, Shrunk(first)
         self.attempts, self.deadline = 0, time.monotonic() + _MOST_SECONDS
 
     @property
@@ -33,10 +33,14 @@ class _Shrinker:
         if case == self.case:
             return True
         is_spent = self.attempts >= _MOST_ATTEMPTS or time.monotonic() > self.deadline
-        if is_spent or self.trial.channel.is_spoiled or not self.trial.problem.allows(case):
+        if (
+            is_spent
+            or self.case_runner.channel.needs_restart
+            or not self.case_runner.problem.allows(case)
+        ):
             return False
         self.attempts += 1
-        attempt = self.trial.attempt(case)
+        attempt = self.case_runner.attempt(case)
         kinds = {attempt.result.kind, self.shrunk.smallest.result.kind}
         if attempt.result.status == "passed":
             self.shrunk.passes_with[name] = value
@@ -62,8 +66,8 @@ class _Shrinker:
                 low = size
 
 
-def shrink(trial: Trial, first: Attempt) -> Shrunk:
-    shrinker, problem = _Shrinker(trial, first), trial.problem
+def shrink(case_runner: CaseRunner, first: CaseRun) -> Shrunk:
+    shrinker, problem = _Shrinker(case_runner, first), case_runner.problem
     if not shrinker.still_fails("mode", "eager"):  # Every further attempt would be a compilation.
         return shrinker.shrunk
     for name in _PLAIN:

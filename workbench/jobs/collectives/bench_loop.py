@@ -3,18 +3,18 @@
 from functools import partial
 
 from layerops.collectives.names import IMPLEMENTATIONS
-from workbench.candidates.freezing import PRODUCTION
-from workbench.cases.recipe import Case
-from workbench.checking.report import Started
-from workbench.collectives.problem import delays_of
-from workbench.collectives.timed_rank import IN_PLACE
-from workbench.collectives.trial import FATAL, RankTrial, trial_of
+from workbench.candidates.capture import PRODUCTION
+from workbench.core.case import Case
+from workbench.core.errors import KernelFault, UsageError
+from workbench.core.reports.bench import Measurement
+from workbench.core.reports.check import Started
 from workbench.devices.device import VERSIONS, Device
-from workbench.errors import KernelFault, UsageError
-from workbench.timing.report import Cell
-from workbench.timing.request import BenchRequest
-from workbench.timing.rounds import Sample, interleave
-from workbench.timing.runner import CANDIDATE, COPY
+from workbench.jobs.bench.rounds import Sample, interleave
+from workbench.jobs.bench.runner import CANDIDATE, COPY
+from workbench.jobs.collectives.case_runner import FATAL, RankCaseRunner, case_runner_of
+from workbench.jobs.collectives.problem import delays_of
+from workbench.jobs.collectives.timed_rank import IN_PLACE
+from workbench.jobs.requests import BenchRequest
 from workbench.workers.channel import Channel
 
 # Longer than a single op's samples, since ranks leave a barrier a scheduler's tick apart.
@@ -33,36 +33,40 @@ def _peers(request: BenchRequest, device: Device) -> tuple[str, ...]:
 
 def run(request: BenchRequest, device: Device, channel: Channel) -> None:
     peers = _peers(request, device)
-    with trial_of(request, device, channel) as trial:
-        problem = trial.problem
+    with case_runner_of(request, device, channel) as case_runner:
+        problem = case_runner.problem
         given = problem.timed() if request.cases is None else request.cases
         cases = problem.spelt_out(given, request.dtypes or problem.dtypes, True)
         if any(delays_of(case) for case in cases):
             raise UsageError("a delayed rank is for checks; it would spoil a timing")
         if most := request.most_elements:
             cases = [case for case in cases if problem.size(case) <= most] or cases[:1]
-        channel.emit(Started(len(cases), trial.ranks.describe(), VERSIONS))
+        channel.emit(Started(len(cases), case_runner.ranks.describe(), VERSIONS))
         for case in cases:
-            result = trial.attempt(case).result
+            result = case_runner.attempt(case).result
             if result.status == "skipped" or result.kind in ("raised", *FATAL):
                 left_out = {request.candidate.name: result.detail.splitlines()[0]}
                 fault = result.detail if result.status == "failed" else ""
-                channel.emit(Cell(case, fault=fault, left_out=left_out))
+                channel.emit(Measurement(case, fault=fault, left_out=left_out))
                 if result.kind in FATAL:
                     return
                 continue
             try:
-                channel.emit(_measure(trial, case, peers, result.detail))
+                channel.emit(_measure(case_runner, case, peers, result.detail))
             except KernelFault as error:
-                channel.emit(Cell(case, fault=str(error)))
+                channel.emit(Measurement(case, fault=str(error)))
                 return
 
 
-def _measure(trial: RankTrial, case: Case, peers: tuple[str, ...], fault: str) -> Cell:
-    ranks, sources = trial.ranks, [*trial.expect(case).inputs.tensors().values()]
+def _measure(
+    case_runner: RankCaseRunner, case: Case, peers: tuple[str, ...], fault: str
+) -> Measurement:
+    ranks, sources = case_runner.ranks, [*case_runner.expect(case).inputs.tensors().values()]
     ranks.ask("stage", [(source, case.layout) for source in sources], case)
-    obstacles = {peer: ranks.ask("obstacle", [(peer,)] * ranks.size, case)[0] for peer in peers}
-    names = [CANDIDATE, *(peer for peer in peers if not obstacles[peer]), COPY]
+    unsupported_reasons = {
+        peer: ranks.ask("unsupported_reason", [(peer,)] * ranks.size, case)[0] for peer in peers
+    }
+    names = [CANDIDATE, *(peer for peer in peers if not unsupported_reasons[peer]), COPY]
 
     def sample(name: str, count: int) -> Sample:
         return Sample(max(ranks.ask("sample", [(name, count)] * ranks.size, case)))
@@ -72,6 +76,8 @@ def _measure(trial: RankTrial, case: Case, peers: tuple[str, ...], fault: str) -
     counts = {name: max(2, int(_SAMPLE_SECONDS / estimates[name])) for name in names}
     samplers = {name: partial(sample, name, counts[name]) for name in names}
     candidate, *others, copy = interleave(samplers, estimates, _CELL_SECONDS).values()
-    left_out = {peer: why for peer, why in obstacles.items() if why}
+    left_out = {peer: why for peer, why in unsupported_reasons.items() if why}
     size, flops = sources[0].nbytes, (ranks.size - 1) * sources[0].numel()
-    return Cell(case, size, flops, candidate, tuple(others), copy, copy.median, fault, left_out)
+    return Measurement(
+        case, size, flops, candidate, tuple(others), copy, copy.median, fault, left_out
+    )

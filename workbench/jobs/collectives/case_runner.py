@@ -7,20 +7,25 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from workbench.cases.input_factory import Inputs
 from workbench.cases.layouts import bits, same_bits
-from workbench.cases.maker import Inputs
-from workbench.cases.recipe import Case
-from workbench.checking.calling import Outputs
-from workbench.checking.expectations import Expected
-from workbench.checking.request import CheckRequest
-from workbench.checking.resources import use_threads_for
-from workbench.checking.runner import Ended
-from workbench.checking.trial import Attempt, Trial
-from workbench.collectives.problem import SLOWED, STOPPED, AllReduceProblem, delays_of, undelayed
-from workbench.collectives.ranks import Ranks
+from workbench.cases.outputs import Outputs
+from workbench.core.case import Case
+from workbench.core.errors import Declined, KernelFault
 from workbench.devices.device import Device
-from workbench.errors import Declined, KernelFault
-from workbench.timing.request import BenchRequest
+from workbench.jobs.check.case_runner import CaseRun, CaseRunner
+from workbench.jobs.check.runner import CaseAborted
+from workbench.jobs.collectives.problem import (
+    SLOWED,
+    STOPPED,
+    AllReduceProblem,
+    delays_of,
+    undelayed,
+)
+from workbench.jobs.collectives.ranks import Ranks
+from workbench.jobs.requests import BenchRequest, CheckRequest
+from workbench.numerics.reference_cache import Expected
+from workbench.numerics.resources import use_threads_for
 from workbench.workers.channel import Channel
 
 OUTPUT = "output"
@@ -28,7 +33,7 @@ PERIOD = 3  # Inputs that take turns. With two, double buffering would hide a st
 FATAL = ("crashed", "exited", "hung")
 
 
-class RankTrial(Trial):
+class RankCaseRunner(CaseRunner):
     problem: AllReduceProblem
 
     def __init__(self, ranks: Ranks, device: Device, channel: Channel) -> None:
@@ -51,9 +56,9 @@ class RankTrial(Trial):
         try:
             outputs = self.ranks.ask("call", each, case, delays.get(STOPPED))
         except Declined as reason:
-            raise Ended("", str(reason)) from None
+            raise CaseAborted("", str(reason)) from None
         except KernelFault as fault:
-            raise Ended(fault.kind, str(fault)) from None
+            raise CaseAborted(fault.kind, str(fault)) from None
         self.channel.begin("judging the result", case)
         return outputs
 
@@ -67,7 +72,7 @@ class RankTrial(Trial):
         """The first rank's output, for experiments on a result that is already judged."""
         return {OUTPUT: self.outputs(case.changed(calls=1), [inputs])[0][0]}
 
-    def attempt(self, case: Case, around: AbstractContextManager[object] | None = None) -> Attempt:
+    def attempt(self, case: Case, around: AbstractContextManager[object] | None = None) -> CaseRun:
         try:
             turns = self.expectations_in_turn(case)
             outputs = self.outputs(case, [turn.inputs for turn in turns])
@@ -75,13 +80,13 @@ class RankTrial(Trial):
             if attempt.result.status == "passed" and case.calls == 1:
                 attempt.result = self._biased(undelayed(case), attempt) or attempt.result
             return attempt
-        except Ended as ended:
-            return Attempt(ended.result(case))
+        except CaseAborted as ended:
+            return CaseRun(ended.result(case))
 
     def _judge_calls(
         self, case: Case, turns: list[Expected], outputs: list[list[Tensor]]
-    ) -> Attempt:
-        judged: dict[tuple[int, ...], Attempt] = {}
+    ) -> CaseRun:
+        judged: dict[tuple[int, ...], CaseRun] = {}
         for call, by_rank in enumerate(zip(*outputs)):
             if (key := tuple(map(id, by_rank))) in judged:
                 continue
@@ -93,7 +98,7 @@ class RankTrial(Trial):
 
     def _judge_ranks(
         self, case: Case, expected: Expected, by_rank: tuple[Tensor, ...], when: str
-    ) -> Attempt:
+    ) -> CaseRun:
         differing = [r for r, output in enumerate(by_rank) if not same_bits(output, by_rank[0])]
         for rank in (0, *differing):
             attempt = self._judge(case, {OUTPUT: by_rank[rank]}, expected)
@@ -102,7 +107,7 @@ class RankTrial(Trial):
                 return replace(attempt, result=replace(attempt.result, detail=detail))
         if differing:
             count = int((bits(by_rank[0]) != bits(by_rank[differing[0]])).sum())
-            raise Ended(
+            raise CaseAborted(
                 "ranks_differ",
                 f"ranks 0 and {differing[0]} differ in {count:,} of {by_rank[0].numel():,} elements"
                 f"{when}; each is near enough, but every rank must get the same bits",
@@ -111,14 +116,14 @@ class RankTrial(Trial):
 
 
 @contextlib.contextmanager
-def trial_of(
+def case_runner_of(
     request: CheckRequest | BenchRequest, device: Device, channel: Channel
-) -> Iterator[RankTrial]:
+) -> Iterator[RankCaseRunner]:
     assert request.layer.world_size
     device.start_job()
     use_threads_for(0)
     ranks = Ranks(request.layer.world_size, request.candidate, request.timeout, device, channel)
     try:
-        yield RankTrial(ranks, device, channel)
+        yield RankCaseRunner(ranks, device, channel)
     finally:
         ranks.stop()

@@ -1,17 +1,17 @@
 """A collective's check, as the worker runs it."""
 
 from workbench.cases.plan import plan
-from workbench.cases.recipe import Case
-from workbench.checking.comparing import describe_tensor
-from workbench.checking.diagnosis import diagnose
-from workbench.checking.report import Failure, Finished, Started
-from workbench.checking.request import CheckRequest
-from workbench.checking.shrinking import shrink
-from workbench.checking.trial import Attempt
-from workbench.collectives.problem import AllReduceProblem
-from workbench.collectives.races import find_race
-from workbench.collectives.trial import FATAL, RankTrial, trial_of
+from workbench.core.case import Case
+from workbench.core.reports.check import Failure, Finished, Started
 from workbench.devices.device import VERSIONS, Device
+from workbench.jobs.check.case_runner import CaseRun
+from workbench.jobs.check.diagnosis import diagnose
+from workbench.jobs.check.shrinker import shrink
+from workbench.jobs.collectives.case_runner import FATAL, RankCaseRunner, case_runner_of
+from workbench.jobs.collectives.problem import AllReduceProblem
+from workbench.jobs.collectives.races import find_race
+from workbench.jobs.requests import CheckRequest
+from workbench.numerics.comparison import describe_tensor
 from workbench.workers.channel import Channel
 
 _MAY_BE_A_RACE = ("wrong_values", "not_finite", "lost_nan", "ranks_differ")
@@ -31,27 +31,27 @@ def _cases(problem: AllReduceProblem, request: CheckRequest) -> list[Case]:
 
 
 def run(request: CheckRequest, device: Device, channel: Channel) -> Finished:
-    with trial_of(request, device, channel) as trial:
-        cases, first = _cases(trial.problem, request), None
-        restriction = request.restriction(trial.problem.dtypes)
-        channel.emit(Started(len(cases), trial.ranks.describe(), VERSIONS, restriction))
+    with case_runner_of(request, device, channel) as case_runner:
+        cases, first = _cases(case_runner.problem, request), None
+        restriction = request.restriction(case_runner.problem.dtypes)
+        channel.emit(Started(len(cases), case_runner.ranks.describe(), VERSIONS, restriction))
         for case in cases:
-            attempt = trial.attempt(case)
+            attempt = case_runner.attempt(case)
             channel.emit(attempt.result)
             if attempt.result.status == "failed":
                 first = first or attempt
                 if attempt.result.kind in FATAL or not request.keep_going:
                     break
-        return Finished(device.observations, _explain(trial, first) if first else None)
+        return Finished(device.observations, _explain(case_runner, first) if first else None)
 
 
-def _explain(trial: RankTrial, first: Attempt) -> Failure:
+def _explain(case_runner: RankCaseRunner, first: CaseRun) -> Failure:
     if first.result.kind in FATAL:
         return Failure(first.result, first.result)
-    if first.result.kind in _MAY_BE_A_RACE and (race := find_race(trial, first.result)):
+    if first.result.kind in _MAY_BE_A_RACE and (race := find_race(case_runner, first.result)):
         causes, smallest = [race[0]], race[1]
     else:
-        shrunk = shrink(trial, first)
-        causes, smallest = diagnose(trial, first, shrunk), shrunk.smallest.result
-    x = next(iter(trial.expectations_in_turn(smallest.case)[0].inputs.tensors().values()))
+        shrunk = shrink(case_runner, first)
+        causes, smallest = diagnose(case_runner, first, shrunk), shrunk.smallest.result
+    x = next(iter(case_runner.expectations_in_turn(smallest.case)[0].inputs.tensors().values()))
     return Failure(first.result, smallest, tuple(causes), {"x": describe_tensor(x)})

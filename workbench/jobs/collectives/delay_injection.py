@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from layerops.collectives import cpu, gpu
-from workbench.tracebacks import is_users_file
+from workbench.core.tracebacks import is_users_file
 
 _PAUSE_SECONDS = 0.003  # Long enough for a rank that sleeps in a barrier to wake and run on.
 _PAUSES_A_LINE = 2  # So that a long loop does not take minutes.

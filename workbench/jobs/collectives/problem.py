@@ -1,4 +1,4 @@
-"""An all-reduce as a function of every rank's input, which the usual rule can then judge."""
+"""An all-reduce as a function of every rank's input, which the usual tolerance can then judge."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -7,10 +7,10 @@ from typing import Any
 from layerops.collectives.backend import sum_in_order
 from layerops.collectives.names import NAME
 from layerops.spec import ROWS, WIDTH
-from workbench.cases.maker import CaseMaker, Inputs
+from workbench.cases.input_factory import CaseInputFactory, Inputs
 from workbench.cases.problem import Arguments, Function, Problem
-from workbench.cases.recipe import Case
-from workbench.errors import UsageError
+from workbench.core.case import Case
+from workbench.core.errors import UsageError
 
 # A case may name a rank that pauses before each line of Python, or one that is stopped at random.
 SLOWED, STOPPED = DELAYS = ("slowed", "stopped")
@@ -36,7 +36,7 @@ class AllReduceProblem(Problem):
         self._names = [f"x on rank {rank}" for rank in range(world_size)]
 
     def build(self, case: Case) -> Inputs:
-        maker = CaseMaker(undelayed(case))
+        maker = CaseInputFactory(undelayed(case))
         values = {name: maker.rows(case["rows"], case["width"]) for name in self._names}
         return Inputs(values, dict.fromkeys(values, "activation"))
 

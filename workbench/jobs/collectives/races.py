@@ -5,33 +5,33 @@ import contextlib
 from torch import Tensor
 
 from workbench.cases.layouts import same_bits
-from workbench.cases.recipe import Case
-from workbench.checking.report import CaseResult, Cause
-from workbench.checking.trial import Ended
-from workbench.collectives.trial import PERIOD, RankTrial
+from workbench.core.case import Case
+from workbench.core.reports.check import CaseResult, Cause
+from workbench.jobs.check.case_runner import CaseAborted
+from workbench.jobs.collectives.case_runner import PERIOD, RankCaseRunner
 
 _TRIES = 2
 
 
-def _varies(trial: RankTrial, probes: list[Case], is_spaced: bool) -> bool:
+def _varies(case_runner: RankCaseRunner, probes: list[Case], is_spaced: bool) -> bool:
     """Whether one rank gives two results for one input, as the delays change."""
     firsts: dict[tuple[int, int], Tensor] = {}
     for probe in probes:
-        turns = [turn.inputs for turn in trial.expectations_in_turn(probe)]
-        for rank, outputs in enumerate(trial.outputs(probe, turns, is_spaced)):
+        turns = [turn.inputs for turn in case_runner.expectations_in_turn(probe)]
+        for rank, outputs in enumerate(case_runner.outputs(probe, turns, is_spaced)):
             for call, output in enumerate(outputs):
                 if not same_bits(output, firsts.setdefault((rank, call % PERIOD), output)):
                     return True
     return False
 
 
-def find_race(trial: RankTrial, failure: CaseResult) -> tuple[Cause, CaseResult] | None:
+def find_race(case_runner: RankCaseRunner, failure: CaseResult) -> tuple[Cause, CaseResult] | None:
     """What kind of race it is, and a case whose delays bring it out."""
-    probes = trial.problem.with_delays(failure.case)
-    with contextlib.suppress(Ended):
-        if _varies(trial, probes, is_spaced=True):
+    probes = case_runner.problem.with_delays(failure.case)
+    with contextlib.suppress(CaseAborted):
+        if _varies(case_runner, probes, is_spaced=True):
             cause = Cause("missing barrier", "one call's result depends on which rank is behind")
-        elif failure.case.calls > 1 and _varies(trial, probes * _TRIES, is_spaced=False):
+        elif failure.case.calls > 1 and _varies(case_runner, probes * _TRIES, is_spaced=False):
             cause = Cause(
                 "reused buffer",
                 "results vary only when calls come back to back, so a rank writes while another "
@@ -39,6 +39,6 @@ def find_race(trial: RankTrial, failure: CaseResult) -> tuple[Cause, CaseResult]
             )
         else:
             return None
-        results = (trial.attempt(probe).result for probe in probes * _TRIES)
+        results = (case_runner.attempt(probe).result for probe in probes * _TRIES)
         return cause, next((result for result in results if result.status == "failed"), failure)
     return None

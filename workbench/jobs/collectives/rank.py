@@ -15,15 +15,15 @@ import layerops
 from layerops.collectives import choosing
 from layerops.dispatch.limits import limits_of
 from layerops.dispatch.op import written_positions
-from workbench.candidates.freezing import PRODUCTION
+from workbench.candidates.capture import PRODUCTION
 from workbench.candidates.snapshot import Snapshot
-from workbench.cases.layouts import CannotAllocate, Placed, same_bits
+from workbench.cases.layouts import CannotAllocate, GuardedTensor, same_bits
 from workbench.cases.problem import Function, signature_of
-from workbench.checking.kernel import load_kernel
-from workbench.checking.runner import poisoning
-from workbench.collectives.slowing import line_by_line
+from workbench.core.errors import CouldNotRun, Declined, KernelFault
 from workbench.devices.device import Device
-from workbench.errors import CouldNotRun, Declined, KernelFault
+from workbench.jobs.check.kernel_loader import load_kernel
+from workbench.jobs.check.runner import poisoning
+from workbench.jobs.collectives.delay_injection import line_by_line
 from workbench.workers.channel import Channel
 
 
@@ -74,31 +74,31 @@ class Rank:
     def _selecting(self, choice: str | None) -> AbstractContextManager[None]:
         return layerops.use(all_reduce=choice) if choice else nullcontext()
 
-    def _place(self, source: Tensor, layout: str) -> Placed:
+    def _place(self, source: Tensor, layout: str) -> GuardedTensor:
         try:
             # Ranks need not agree on a layout, and in a `mixed` case they do not.
             own = (
                 ("contiguous", "transposed")[self._setup.rank % 2] if layout == "mixed" else layout
             )
-            placed = Placed(source, own, 0, self._device.place)
+            placed = GuardedTensor(source, own, 0, self._device.torch_device)
         except CannotAllocate as reason:
             raise Declined(str(reason)) from None
         supports = limits_of(self._function).supports
         if self._choice:
-            obstacle = choosing.obstacle(self._choice, placed.tensor, self._group)
+            unsupported_reason = choosing.obstacle(self._choice, placed.tensor, self._group)
         elif not supports or supports(placed.tensor, self._group):
-            obstacle = None
+            unsupported_reason = None
         else:
-            obstacle = "outside its `supports`"
-        if any(obstacles := self._gathered(obstacle)):
-            raise Declined(next(filter(None, obstacles)))
+            unsupported_reason = "outside its `supports`"
+        if any(unsupported_reasons := self._gathered(unsupported_reason)):
+            raise Declined(next(filter(None, unsupported_reasons)))
         return placed
 
-    def _gathered(self, obstacle: str | None) -> list[str | None]:
+    def _gathered(self, unsupported_reason: str | None) -> list[str | None]:
         """If one rank declines a case, all must."""
-        found = [obstacle] * self._setup.size
+        found = [unsupported_reason] * self._setup.size
         if limits_of(self._function).supports:
-            dist.all_gather_object(found, obstacle)
+            dist.all_gather_object(found, unsupported_reason)
         return found
 
     def call(

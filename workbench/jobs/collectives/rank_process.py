@@ -3,12 +3,12 @@
 import faulthandler
 import signal
 
-from workbench.collectives.rank import Setup
-from workbench.collectives.timed_rank import TimedRank
+from workbench.core.errors import CouldNotRun, Declined, KernelFault, UsageError
+from workbench.core.tracebacks import describe
 from workbench.devices.device import Device
-from workbench.errors import CouldNotRun, Declined, KernelFault, UsageError
-from workbench.tracebacks import describe
-from workbench.workers import preloading
+from workbench.jobs.collectives.rank import Setup
+from workbench.jobs.collectives.timed_rank import TimedRank
+from workbench.workers import preload
 from workbench.workers.channel import Channel
 from workbench.workers.protocol import DONE, RAISED
 
@@ -28,4 +28,4 @@ def serve(setup: Setup, device: Device, channel: Channel) -> None:
             channel.send(RAISED, error)
         except (Exception, SystemExit) as error:
             channel.send(RAISED, ("raised", describe(error)))
-        preloading.request(is_fake=False)
+        preload.request(is_fake=False)

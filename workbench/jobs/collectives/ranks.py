@@ -16,13 +16,14 @@ from typing import Any
 import torch
 
 from layerops.collectives import names
-from workbench.candidates.freezing import PRODUCTION
+from workbench.candidates.capture import PRODUCTION
 from workbench.candidates.snapshot import Snapshot
-from workbench.cases.recipe import Case
-from workbench.collectives.rank import Setup
+from workbench.core.case import Case
+from workbench.core.errors import CouldNotRun, Declined, KernelFault, UsageError
 from workbench.devices.device import Device
-from workbench.errors import CouldNotRun, Declined, KernelFault, UsageError
-from workbench.workers import endings, scratch
+from workbench.jobs.collectives.rank import Setup
+from workbench.jobs.collectives.rank_process import serve
+from workbench.workers import exit_status, scratch
 from workbench.workers.channel import Channel
 from workbench.workers.environment import Caller
 from workbench.workers.forks import Fork
@@ -78,7 +79,7 @@ class Ranks:
             )
             self._processes.append(process := Fork())
             own = replace(target, name=f"{target.name}:{rank}")
-            process.send((JOB, ("workbench.collectives.serve:serve", own, setup, Caller.here())))
+            process.send((JOB, (serve, own, setup, Caller.here())))
         try:
             self._exchange("join", [()] * self.size, None, _JOIN_SECONDS)
             self._exchange("load", [(self._candidate,)] * self.size, None, self._timeout)
@@ -154,13 +155,15 @@ class Ranks:
 
     def _where(self, rank: int) -> str:
         with contextlib.suppress(OSError):
-            return endings.users_place(self._setups[rank].stack_file.read_text(errors="replace"))
+            return exit_status.users_place(
+                self._setups[rank].stack_file.read_text(errors="replace")
+            )
         return ""
 
     def _fault(self, replies: dict[int, Reply], timeout: float) -> BaseException:
         """A death explains an error on another rank, and an error explains a hang."""
         for rank in (rank for rank, (tag, _) in replies.items() if not tag):
-            kind, words = endings.ending(self._processes[rank].exit_code(2), self._where(rank))
+            kind, words = exit_status.ending(self._processes[rank].exit_code(2), self._where(rank))
             return KernelFault(kind, f"rank {rank} {words}")
         for rank, (tag, error) in replies.items():
             if tag != DONE and not isinstance(error, Declined):

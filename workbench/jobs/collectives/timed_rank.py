@@ -10,10 +10,10 @@ from torch import Tensor
 
 import layerops
 from layerops.collectives import choosing, names
-from workbench.candidates.freezing import PRODUCTION
-from workbench.collectives.rank import Rank
-from workbench.timing.clock import wall_time
-from workbench.timing.runner import CANDIDATE, COPY
+from workbench.candidates.capture import PRODUCTION
+from workbench.jobs.bench.clock import wall_time
+from workbench.jobs.bench.runner import CANDIDATE, COPY
+from workbench.jobs.collectives.rank import Rank
 
 IN_PLACE = "_in_place"
 
@@ -26,13 +26,13 @@ def _with_a_copy(x: Tensor, group: Any) -> Tensor:
 class TimedRank(Rank):
     def stage(self, source: Tensor, layout: str) -> None:
         """Sets the input that is timed."""
-        place = self._device.place
+        torch_device = self._device.torch_device
         is_packed = layout == "contiguous"
         self._timed = (
-            source.to(place, copy=True) if is_packed else self._place(source, layout).tensor
+            source.to(torch_device, copy=True) if is_packed else self._place(source, layout).tensor
         )
 
-    def obstacle(self, peer: str) -> str | None:
+    def unsupported_reason(self, peer: str) -> str | None:
         is_ours = peer in names.IMPLEMENTATIONS
         return choosing.obstacle(peer, self._timed, self._group) if is_ours else None
 

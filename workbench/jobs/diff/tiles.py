@@ -10,14 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.candidates.snapshot import Snapshot
-from workbench.checking.comparing import index_of
-from workbench.checking.diff import ULP_EDGES, Diff, DiffRequest, Element
-from workbench.checking.rule import Standard, as_rows
-from workbench.checking.runner import Runner
-from workbench.checking.subject import prepare
-from workbench.checking.trial import Attempt, Trial
+from workbench.core.errors import UsageError
+from workbench.core.reports.diff import ULP_EDGES, Diff, Element
 from workbench.devices.device import Device
-from workbench.errors import UsageError
+from workbench.jobs.check.case_runner import CaseRun, CaseRunner
+from workbench.jobs.check.loaded_kernel import prepare
+from workbench.jobs.check.runner import Runner
+from workbench.jobs.requests import DiffRequest
+from workbench.numerics.comparison import index_of
+from workbench.numerics.tolerance import Tolerance, as_rows
 from workbench.workers import cache
 from workbench.workers.channel import Channel
 
@@ -58,12 +59,14 @@ def run(request: DiffRequest, device: Device, channel: Channel) -> Diff:
 
 
 def _compare(request: DiffRequest, device: Device, channel: Channel) -> _Errors | Diff:
-    def attempt(snapshot: Snapshot) -> Attempt:
+    def attempt(snapshot: Snapshot) -> CaseRun:
         device.start_job()
-        subject = prepare(request.layer, snapshot, device, channel, Runner)
-        trial = Trial.of(subject, channel, request.backward)
-        with contextlib.closing(subject.runner):
-            return trial.attempt(trial.problem.complete(request.case, device.has_values))
+        kernel = prepare(request.layer, snapshot, device, channel, Runner)
+        case_runner = CaseRunner.of(kernel, channel, request.backward)
+        with contextlib.closing(kernel.runner):
+            return case_runner.attempt(
+                case_runner.problem.complete(request.case, device.has_values)
+            )
 
     attempts = [attempt(each) for each in (request.candidate, request.against) if each]
     ours, case = attempts[0], attempts[0].result.case
@@ -74,46 +77,48 @@ def _compare(request: DiffRequest, device: Device, channel: Channel) -> _Errors 
     name = request.output or ours.result.output or next(iter(ours.outputs))
     if name not in ours.outputs:
         raise UsageError(f"there is no {name!r}; the outputs are {', '.join(ours.outputs)}")
-    standard, output = ours.expected.standards[name], ours.outputs[name]
+    tolerance, output = ours.expected.tolerances[name], ours.outputs[name]
     if output.numel() == 0:
         return Diff(case, f"{name} has no elements")
     summary = Diff(case, outputs=list(ours.outputs), output=name, shape=(*as_rows(output).shape,))
-    summary.allowed = 0.5 if standard.scale is None else max(standard.limit, standard.wider_limit)
-    summary.reference_ulps = _ulps(as_rows(standard.reference), standard)
+    summary.allowed = (
+        0.5 if tolerance.scale is None else max(tolerance.limit, tolerance.wider_limit)
+    )
+    summary.reference_ulps = _ulps(as_rows(tolerance.reference), tolerance)
     if request.against:
         summary.against, theirs = request.against.name, attempts[1].outputs[name]
-        standard = _held_to(theirs, standard)
-    sizes = standard.errors_near_overflow(output).float().abs_()
-    summary.ulps = _ulps(as_rows(output), standard)
-    summary.worst = _worst(sizes, output, standard, ours.expected.standards[name].reference)
-    return _Errors(summary, sizes, as_rows(output), standard.truth)
+        tolerance = _held_to(theirs, tolerance)
+    sizes = tolerance.errors_near_overflow(output).float().abs_()
+    summary.ulps = _ulps(as_rows(output), tolerance)
+    summary.worst = _worst(sizes, output, tolerance, ours.expected.tolerances[name].reference)
+    return _Errors(summary, sizes, as_rows(output), tolerance.fp64)
 
 
-def _held_to(other: Tensor, standard: Standard) -> Standard:
-    """Another candidate's output in place of the truth, in the same units."""
+def _held_to(other: Tensor, tolerance: Tolerance) -> Tolerance:
+    """Another candidate's output in place of the fp64 reference, normalized alike."""
     rows = as_rows(other)
-    if standard.scale is None:
-        return Standard(other, rows)
+    if tolerance.scale is None:
+        return Tolerance(other, rows)
     finite = rows.double().isfinite()
-    scale = standard.scale.nan_to_num(1, 1, 1)
-    return replace(standard, truth=rows.double(), judged=finite, special=~finite, scale=scale)
+    scale = tolerance.scale.nan_to_num(1, 1, 1)
+    return replace(tolerance, fp64=rows.double(), judged=finite, special=~finite, scale=scale)
 
 
-def _ulps(rows: Tensor, standard: Standard) -> list[int]:
+def _ulps(rows: Tensor, tolerance: Tolerance) -> list[int]:
     counts, edges = torch.zeros(len(ULP_EDGES) + 1, dtype=torch.int64), torch.tensor(ULP_EDGES)
-    for values, truth in zip(rows.flatten().split(_CHUNK), standard.truth.flatten().split(_CHUNK)):
-        errors = (values.double() - truth).abs()
+    for values, fp64 in zip(rows.flatten().split(_CHUNK), tolerance.fp64.flatten().split(_CHUNK)):
+        errors = (values.double() - fp64).abs()
         if rows.is_floating_point():
             limits = torch.finfo(rows.dtype)
             errors /= (
-                truth.abs().clamp(min=limits.smallest_normal).log2().floor().exp2() * limits.eps
+                fp64.abs().clamp(min=limits.smallest_normal).log2().floor().exp2() * limits.eps
             )
-        errors = errors[truth.isfinite()].nan_to_num(math.inf)
+        errors = errors[fp64.isfinite()].nan_to_num(math.inf)
         counts += torch.bucketize(errors.float(), edges).bincount(minlength=len(counts))
     return counts.tolist()
 
 
-def _worst(sizes: Tensor, output: Tensor, standard: Standard, reference: Tensor) -> list[Element]:
+def _worst(sizes: Tensor, output: Tensor, tolerance: Tolerance, reference: Tensor) -> list[Element]:
     chunks = [chunk.topk(min(_WORST, len(chunk))) for chunk in sizes.flatten().split(_CHUNK)]
     places = torch.cat([chunk.indices + at * _CHUNK for at, chunk in enumerate(chunks)])
     order = torch.cat([chunk.values for chunk in chunks]).argsort(descending=True, stable=True)
@@ -121,7 +126,7 @@ def _worst(sizes: Tensor, output: Tensor, standard: Standard, reference: Tensor)
     for flat in places[order[:_WORST]].tolist():
         place = divmod(flat, sizes.shape[1])
         numbers = (
-            t[place].item() for t in (as_rows(output), standard.truth, as_rows(reference), sizes)
+            t[place].item() for t in (as_rows(output), tolerance.fp64, as_rows(reference), sizes)
         )
         found.append(Element(index_of(flat, output.shape), *place, *numbers))
     return [element for element in found if element.error != 0]

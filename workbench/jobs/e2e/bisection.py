@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from layerops.integrations.transformers.finding import Swap
-from workbench.models.report import Distance, Step
+from workbench.core.reports.model import Distance, Step
 
 MOST_STEPS = 40
 

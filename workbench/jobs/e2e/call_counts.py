@@ -6,7 +6,7 @@ from layerops.integrations.patching import Patch, Plan
 from layerops.integrations.selection import Place
 
 
-class Tally:
+class CallCounts:
     def __init__(self) -> None:
         self.calls: defaultdict[Place, Counter[str]] = defaultdict(Counter)
         self._have_run: set[Place] = set()

@@ -14,43 +14,37 @@ import torch
 from layerops.dispatch.sites import Around, Site
 from layerops.integrations.patching import Patch, Plan
 from layerops.integrations.transformers.finding import Swap
-from workbench.candidates.freezing import PRODUCTION
+from workbench.candidates.capture import PRODUCTION
+from workbench.candidates.op_ref import OpRef
 from workbench.candidates.snapshot import Snapshot
-from workbench.cases.recipe import dtype_name
-from workbench.checking.kernel import load_kernel
-from workbench.checking.request import Layer
-from workbench.checking.subject import prepare
+from workbench.core.case import dtype_name
+from workbench.core.errors import CouldNotRun, KernelFault, UsageError
+from workbench.core.reports.model import Distance, Drift, Generation, LayerResult, Progress
+from workbench.core.tracebacks import describe
 from workbench.devices.device import VERSIONS, Device
-from workbench.devices.opening import select
-from workbench.errors import CouldNotRun, KernelFault, UsageError
-from workbench.models import noise
-from workbench.models.bisecting import bisect
-from workbench.models.crossing import Crossing
-from workbench.models.drifting import Trace, trace
-from workbench.models.generating import Decoding, generate
-from workbench.models.handover import hand_over
-from workbench.models.judging import Judge
-from workbench.models.loading import load_model
-from workbench.models.report import (
-    Distance,
-    Drift,
-    Generation,
-    LayerResult,
-    ModelReport,
-    Progress,
-)
-from workbench.models.request import ModelRequest
-from workbench.models.scoring import Scorer
-from workbench.models.tally import Tally
-from workbench.models.torch_settings import OwnSettings
-from workbench.tracebacks import describe
+from workbench.devices.factory import select
+from workbench.jobs.check.kernel_loader import load_kernel
+from workbench.jobs.check.loaded_kernel import prepare
+from workbench.jobs.e2e import noise
+from workbench.jobs.e2e.bisection import bisect
+from workbench.jobs.e2e.call_counts import CallCounts
+from workbench.jobs.e2e.drift import Trace, trace
+from workbench.jobs.e2e.failing_call import pack_failing_call
+from workbench.jobs.e2e.generation import Decoding, generate
+from workbench.jobs.e2e.layer_check import LayerCheck
+from workbench.jobs.e2e.model_loader import load_model
+from workbench.jobs.e2e.offload import Offload
+from workbench.jobs.e2e.result import ModelResult
+from workbench.jobs.e2e.scorer import Scorer
+from workbench.jobs.e2e.torch_settings import OwnSettings
+from workbench.jobs.requests import ModelRequest
 from workbench.workers.channel import Channel
 from workbench.workers.remote import Remote
 
 _RETIMED = 12  # Tokens.
 
 
-def run(request: ModelRequest, device: Device, channel: Channel) -> ModelReport:
+def run(request: ModelRequest, device: Device, channel: Channel) -> ModelResult:
     if not device.has_values:
         raise UsageError(f"{device.target.name} has no values to compare; use another target")
     device.start_job()
@@ -58,7 +52,7 @@ def run(request: ModelRequest, device: Device, channel: Channel) -> ModelReport:
         with torch.no_grad():
             return _Comparison(request, device, channel).run()
     finally:
-        channel.is_spoiled = True  # It has run the model's code, and any promoted kernel.
+        channel.needs_restart = True  # It has run the model's code, and any promoted kernel.
 
 
 @contextlib.contextmanager
@@ -98,19 +92,19 @@ class _Comparison:
         with _patiently(channel):
             self.loaded = load_model(request)
         self.model = self.loaded.model
-        self.crossing = Crossing(device, channel, self.model.dtype)
+        self.offload = Offload(device, channel, self.model.dtype)
         self.plan = self._plan()
         select(device)
         self.scorer = Remote(Scorer, device.target, channel)
-        self.judge = Judge(self.crossing, self.scorer)
-        self.tally = Tally()
-        self.report = ModelReport(
+        self.layer_check = LayerCheck(self.offload, self.scorer)
+        self.call_counts = CallCounts()
+        self.report = ModelResult(
             request.name,
             device.target.name,
             not request.enforce_eager,
             device.describe(),
             dtype_name(self.model.dtype),
-            dtype_name(self.crossing.dtype),
+            dtype_name(self.offload.dtype),
             left=self.plan.found.left,
             observations=device.observations,
             versions=VERSIONS | {"transformers": version("transformers")},
@@ -138,7 +132,7 @@ class _Comparison:
         _require_distinct_modules(swaps.values())
         for op, text in {(place.op, text) for place, text in plan.swap_names.items()}:
             if not swaps[text].implementation:  # Apart, so that one that cannot load says so now.
-                prepare(Layer(op), swaps[text], self.device, self.channel).runner.close()
+                prepare(OpRef(op), swaps[text], self.device, self.channel).runner.close()
         return plan
 
     def _load_kernels(self) -> None:
@@ -149,8 +143,8 @@ class _Comparison:
                 with (settings := OwnSettings()).applied():
                     kernel = kernels[text] = load_kernel(None, snapshot, self.device, self.channel)
                 if isinstance(kernel, torch.nn.Module):
-                    kernel.to(self.device.place)
-                self.crossing.settings[id(kernel)] = settings
+                    kernel.to(self.device.torch_device)
+                self.offload.settings[id(kernel)] = settings
         for swap, choice in plan.chosen.items():
             plan.chosen[swap] = kernels.get(plan.swap_names.get(swap.place, ""), choice)
 
@@ -168,14 +162,14 @@ class _Comparison:
             try:
                 yield
             finally:
-                self.tally.add(patch)
+                self.call_counts.add(patch)
 
     def forward(self, doing: str, forward: Callable[..., Any] | None = None) -> Trace:
         self.begin(doing)
         self.report.forward_passes += 1
         return trace(self.loaded, forward)
 
-    def run(self) -> ModelReport:
+    def run(self) -> ModelResult:
         report = self.report
         try:
             original = self.forward("running the model as it is")
@@ -187,7 +181,7 @@ class _Comparison:
         report.noise, noise_by_block = noise.measure(
             self.model,
             self.plan,
-            self.crossing,
+            self.offload,
             original,
             partial(self.forward, "measuring its rounding noise"),
         )
@@ -210,16 +204,16 @@ class _Comparison:
                 raise CouldNotRun(
                     f"it does not run even with no op swapped: {describe(error)}"
                 ) from None
-            if not any(result.fault for result in self.judge.results.values()):
+            if not any(result.fault for result in self.layer_check.results.values()):
                 report.failure = f"the patched model raises {describe(error)}"
         self._list_layers()
         self.channel.emit(report)
-        if report.status == "failed" and not self.channel.is_spoiled:
+        if report.status == "failed" and not self.channel.needs_restart:
             self._find_fault(report.noise)
         return report
 
     def _compare(self, noise_by_block: dict[str, float]) -> None:
-        with self.recorded(self.judge):
+        with self.recorded(self.layer_check):
             if self.request.enforce_eager:
                 patched = self.forward("judging each swapped call")
             else:
@@ -233,20 +227,20 @@ class _Comparison:
         compiled = not self.request.enforce_eager and (is_patched or self.is_timed)
         self.begin(doing + ", compiled" * compiled)
         # Compiling may take longer than a candidate's call is given.
-        is_candidate = is_patched and bool(self.crossing.settings) and not compiled
+        is_candidate = is_patched and bool(self.offload.settings) and not compiled
         step = partial(self.channel.begin, doing, None, is_candidate)
         found = generate(self.loaded, count or self.request.new_tokens, step, compiled)
         return found if self.is_timed else Generation(found.tokens, found.text)
 
     def _generate(self) -> None:
-        report, count, crossing = self.report, self.request.new_tokens, self.crossing
+        report, count, offload = self.report, self.request.new_tokens, self.offload
         self.begin("judging the calls of decoding")
         if self.plan.chosen:
-            with Decoding(crossing, self.judge) as decoding, self.recorded(decoding):
+            with Decoding(offload, self.layer_check) as decoding, self.recorded(decoding):
                 generate(self.loaded, min(count, decoding.steps), decoding.after_step)
             report.time_shares = decoding.shares
-        timing = crossing.timing() if self.is_timed else contextlib.nullcontext()
-        with timing, self.patched(crossing if crossing.is_needed else None):
+        timing = offload.timing() if self.is_timed else contextlib.nullcontext()
+        with timing, self.patched(offload if offload.is_needed else None):
             report.after = self._generation("generating with the swaps", True)
         if report.speedup and report.before:
             # The two were timed minutes apart, so the machine must show that it has not changed.
@@ -255,21 +249,21 @@ class _Comparison:
 
     def _list_layers(self) -> None:
         report = self.report
-        self.judge.finish()
+        self.layer_check.finish()
         for place in (swap.place for swap in self.plan.chosen):
-            result = self.judge.results.get(place.key) or LayerResult(*place.key)
-            result.calls = dict(self.tally.calls[place])
+            result = self.layer_check.results.get(place.key) or LayerResult(*place.key)
+            result.calls = dict(self.call_counts.calls[place])
             result.drift = next((d.median for d in report.drift if d.holds(place.layer)), None)
             report.layers.append(result)
         if report.output:
-            report.never_ran = self.tally.never_ran(self.plan)
+            report.never_ran = self.call_counts.never_ran(self.plan)
 
     def _find_fault(self, limit: Distance) -> None:
         report, swaps = self.report, {swap.place.key: swap for swap in self.plan.chosen}
 
         def attempt(part: list[Swap], words: str) -> Distance:
             self.begin(f"bisecting: {words}")
-            with self.patched(self.crossing, part), contextlib.suppress(Exception, KernelFault):
+            with self.patched(self.offload, part), contextlib.suppress(Exception, KernelFault):
                 return self.scorer.call(Scorer.distance, trace(self.loaded))
             return Distance(math.inf, math.inf, 0, 0)
 
@@ -281,16 +275,18 @@ class _Comparison:
         if report.at_fault:
             self.begin("keeping the inputs of the layer at fault")
             # The call that failed first, or else the first call of the first layer.
-            key, args = self.judge.first_failing or (report.at_fault[0], None)
+            key, args = self.layer_check.first_failing or (report.at_fault[0], None)
             if args := args or self._first_call(swaps[key]):
                 text = self.plan.swap_names.get(swaps[key].place, "")
-                report.handover = hand_over(swaps[key].place, args, self.request.swaps.get(text))
+                report.failing_call = pack_failing_call(
+                    swaps[key].place, args, self.request.swaps.get(text)
+                )
 
     def _first_call(self, swap: Swap) -> tuple[Any, ...]:
         calls = []
 
         def keep(site: Site, *args: Any) -> Any:
-            calls.append(self.crossing.narrowed(args))
+            calls.append(self.offload.downcast(args))
             return site.op.spec.reference(*args)
 
         with self.patched(keep, [swap]):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.checking.rule import as_rows
-from workbench.models.loading import Loaded
-from workbench.models.report import TOP_K, Distance
+from workbench.core.reports.model import TOP_K, Distance
+from workbench.jobs.e2e.model_loader import Loaded
+from workbench.numerics.tolerance import as_rows
 
 _MOST_TOKENS = 256  # Of each block's output, evenly spaced.
 _ROWS_AT_ONCE = 16

@@ -8,14 +8,16 @@ from torch.utils._pytree import tree_map_only
 import layerops
 from layerops.dispatch.registry import OPS
 from layerops.integrations.selection import Place
-from workbench.candidates.freezing import PRODUCTION, freeze_value
+from workbench.candidates.capture import PRODUCTION, freeze_value
+from workbench.candidates.op_ref import OpRef
 from workbench.candidates.snapshot import Snapshot
-from workbench.checking.kernel import Chosen
-from workbench.checking.request import Layer
-from workbench.models.report import Handover
+from workbench.jobs.check.kernel_loader import Chosen
+from workbench.jobs.e2e.result import FailingCall
 
 
-def hand_over(place: Place, args: tuple[Any, ...], candidate: Snapshot | None) -> Handover:
+def pack_failing_call(
+    place: Place, args: tuple[Any, ...], candidate: Snapshot | None
+) -> FailingCall:
     """As a layer of the user's own, whose example is the real call."""
     if candidate is None or candidate.implementation:
         name = candidate.name if candidate else PRODUCTION
@@ -23,6 +25,6 @@ def hand_over(place: Place, args: tuple[Any, ...], candidate: Snapshot | None) -
         candidate = freeze_value(function, name)
     example = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), args)
     reference = freeze_value(OPS[place.op].spec.reference, place.op)
-    return Handover(
-        Layer(place.op, reference, freeze_value((example, {}), "the example")), candidate
+    return FailingCall(
+        OpRef(place.op, reference, freeze_value((example, {}), "the example")), candidate
     )

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from layerops.dispatch.sites import Around, Site
-from workbench.models.crossing import Crossing
-from workbench.models.loading import Loaded
-from workbench.models.report import Generation
-from workbench.timing.clock import Contention, now
-from workbench.timing.report import Timing
+from workbench.core.reports.bench import Timing
+from workbench.core.reports.model import Generation
+from workbench.jobs.bench.clock import Contention, now
+from workbench.jobs.e2e.model_loader import Loaded
+from workbench.jobs.e2e.offload import Offload
 
 _JUDGED_STEPS, _TIMED_STEPS, _FEWEST_TIMED = 2, 6, 4
 
@@ -69,22 +69,22 @@ class Decoding(ExitStack):
     device, the next are timed by op.
     """
 
-    def __init__(self, crossing: Crossing, judge: Around) -> None:
+    def __init__(self, offload: Offload, judge: Around) -> None:
         super().__init__()
-        self._crossing, self._judge, self._ends = crossing, judge, list[float]()
+        self._offload, self._judge, self._ends = offload, judge, list[float]()
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self.steps = 1 + _JUDGED_STEPS + _TIMED_STEPS * (not crossing.device.target.is_fake)
+        self.steps = 1 + _JUDGED_STEPS + _TIMED_STEPS * (not offload.device.target.is_fake)
 
     def after_step(self) -> None:
         if len(self._ends) == _JUDGED_STEPS:
-            self.enter_context(self._crossing.timing())
+            self.enter_context(self._offload.timing())
         self._ends.append(now())
 
     def __call__(self, site: Site, *args: Any) -> Any:
         if len(self._ends) <= _JUDGED_STEPS:
-            return (self._judge if self._ends else self._crossing)(site, *args)
+            return (self._judge if self._ends else self._offload)(site, *args)
         start = now()
-        result = self._crossing(site, *args) if self._crossing.is_needed else site.run(*args)
+        result = self._offload(site, *args) if self._offload.is_needed else site.run(*args)
         self._seconds[site.op.spec.name] += now() - start
         return result
 

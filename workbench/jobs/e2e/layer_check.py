@@ -1,4 +1,4 @@
-"""Holds each swapped call to the rule, on the inputs that the model really gives it."""
+"""Holds each swapped call to the tolerance, on the inputs that the model really gives it."""
 
 from functools import partial
 from typing import Any
@@ -10,16 +10,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from layerops.dispatch.limits import limits_of
 from layerops.dispatch.sites import Site
 from workbench.cases.layouts import same_bits
-from workbench.cases.recipe import dtype_name
-from workbench.checking.calling import named_outputs
-from workbench.errors import KernelFault
-from workbench.models.crossing import Crossing, dtype_of, in_dtype
-from workbench.models.report import LayerResult
-from workbench.models.scoring import Key, Scorer
-from workbench.tracebacks import describe
+from workbench.cases.outputs import named_outputs
+from workbench.core.case import dtype_name
+from workbench.core.errors import KernelFault
+from workbench.core.reports.model import LayerResult
+from workbench.core.tracebacks import describe
+from workbench.jobs.e2e.offload import Offload, dtype_of, in_dtype
+from workbench.jobs.e2e.scorer import Key, Scorer
 from workbench.workers.remote import Remote
 
-# The truth is in float64, so of a larger call some rows, or a weight's outputs, stand for all.
+# The fp64 reference is slow, so a larger call is checked on some rows, or a weight's outputs.
 _MOST_ELEMENTS, _MOST_WEIGHTS = 2**20, 2**22
 
 
@@ -53,24 +53,24 @@ def _shapes(result: Any) -> list[str]:
     return [f"{dtype_name(t.dtype)}{list(t.shape)}" for t in named_outputs(result).values()]
 
 
-class Judge:
+class LayerCheck:
     """A site's `around`. The model goes on with the call's own result, so that drift is real."""
 
-    def __init__(self, crossing: Crossing, scorer: Remote[Scorer]) -> None:
-        self.crossing, self._scorer = crossing, scorer
+    def __init__(self, offload: Offload, scorer: Remote[Scorer]) -> None:
+        self.offload, self._scorer = offload, scorer
         self.results: dict[Key, LayerResult] = {}
         self.first_failing: tuple[Key, tuple[Any, ...]] | None = None  # With its arguments.
 
     def __call__(self, site: Site, *given: Any) -> Any:
-        key, args = (site.layer, site.op.spec.name), self.crossing.narrowed(given)
+        key, args = (site.layer, site.op.spec.name), self.offload.downcast(given)
         found = self.results.setdefault(key, LayerResult(*key))
-        # A candidate that writes to its input must not spoil the truth, or the model's weights.
+        # A candidate that writes to its input must not change the reference's, or the weights.
         copies = tree_map_only(Tensor, _copy, args) if callable(site.choice) else args
         try:
-            result, sent = self.crossing.run(site, copies)
+            result, sent = self.offload.run(site, copies)
             fault = self._fault_of_form(site, args, sent, result) if callable(site.choice) else ""
         except (Exception, SystemExit, KernelFault) as error:
-            if self.crossing.channel.is_spoiled:
+            if self.offload.channel.needs_restart:
                 raise
             fault = f"it raises {describe(error)}"
         if fault:
@@ -80,7 +80,7 @@ class Judge:
         found.fault = found.fault or fault
         if fault and not self.first_failing:
             self.first_failing = key, args
-        return in_dtype(result, self.crossing.dtype, dtype_of(given))
+        return in_dtype(result, self.offload.dtype, dtype_of(given))
 
     def _fault_of_form(self, site: Site, args: tuple[Any, ...], sent: Any, result: Any) -> str:
         for name, before, after in zip(site.op.signature.parameters, args, sent):

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.candidates.loading import load
-from workbench.errors import CouldNotRun, UsageError
-from workbench.models.request import ModelRequest
-from workbench.tracebacks import headline
-from workbench.workers.local import memory_limit
+from workbench.candidates.loader import load
+from workbench.core.errors import CouldNotRun, UsageError
+from workbench.core.memory import memory_limit
+from workbench.core.tracebacks import headline
+from workbench.jobs.requests import ModelRequest
 
 PROMPT = (
     "A lighthouse keeper wrote in the log every evening: the wind, the height of the waves, and "

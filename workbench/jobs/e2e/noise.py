@@ -1,4 +1,4 @@
-"""A model's own rounding noise: how far it moves when every op is some other sound kernel."""
+"""A model's own rounding noise: how far it moves when every op is some other correct kernel."""
 
 import math
 from collections.abc import Callable, Container
@@ -11,36 +11,34 @@ from torch.utils._pytree import tree_map_only
 
 from layerops.dispatch.sites import Site
 from layerops.integrations.patching import Patch, Plan
-from workbench.checking.rule import as_rows, unit_of
-from workbench.models.crossing import Crossing, dtype_of, in_dtype
-from workbench.models.drifting import Trace, distance, per_token
-from workbench.models.report import Distance
+from workbench.core.reports.model import Distance
+from workbench.jobs.e2e.drift import Trace, distance, per_token
+from workbench.jobs.e2e.offload import Offload, dtype_of, in_dtype
+from workbench.numerics.tolerance import as_rows, error_normalizer
 
 RUNS = 3
 
 
 class _Reordering:
-    """A site's `around`, which stands for some other sound kernel.
+    """A site's `around`, which stands for some other correct kernel.
 
-    It works in float32, and is off by up to half of the rule's unit before it rounds.
+    It works in float32, and is off by up to a normalized error of 0.5 before it rounds.
     """
 
-    def __init__(
-        self, crossing: Crossing, on_device: Container[tuple[str, str]], seed: int
-    ) -> None:
-        self._crossing, self._on_device = crossing, on_device
+    def __init__(self, offload: Offload, on_device: Container[tuple[str, str]], seed: int) -> None:
+        self._offload, self._on_device = offload, on_device
         self._random = torch.Generator().manual_seed(seed)
 
     def __call__(self, site: Site, *given: Any) -> Any:
         spec = site.op.spec
         args = (
-            self._crossing.narrowed(given) if (site.layer, spec.name) in self._on_device else given
+            self._offload.downcast(given) if (site.layer, spec.name) in self._on_device else given
         )
         dtype = dtype_of(args)
 
         def rounded(exact: Tensor) -> Tensor:
-            unit = unit_of(as_rows(exact), None, dtype).view(exact.shape)
-            moved = exact + unit * (torch.rand(exact.shape, generator=self._random) - 0.5)
+            normalizer = error_normalizer(as_rows(exact), None, dtype).view(exact.shape)
+            moved = exact + normalizer * (torch.rand(exact.shape, generator=self._random) - 0.5)
             return moved.to(dtype).to(dtype_of(given))
 
         wide = in_dtype(args, dtype, torch.float32)
@@ -48,13 +46,13 @@ class _Reordering:
 
 
 def measure(
-    model: Any, plan: Plan, crossing: Crossing, original: Trace, run: Callable[[], Trace]
+    model: Any, plan: Plan, offload: Offload, original: Trace, run: Callable[[], Trace]
 ) -> tuple[Distance, dict[str, float]]:
     """The worst of a few runs: at the output, and for the median token after each block."""
     on_device = {swap.place.key for swap in plan.chosen}
     distances, medians = [Distance(0, 0, 1, 1)], dict.fromkeys(original.blocks, 0.0)
     for seed in range(RUNS):
-        around = _Reordering(crossing, on_device, seed)
+        around = _Reordering(offload, on_device, seed)
         with Patch(model, dict.fromkeys(plan.found.swaps), {}, around):
             noisy = run()
         if not math.isfinite((found := distance(noisy, original)).kl):

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from layerops.dispatch.sites import Site
 from workbench.devices.device import Device
-from workbench.models.torch_settings import OwnSettings
+from workbench.jobs.e2e.torch_settings import OwnSettings
 from workbench.workers.channel import Channel
 
 
@@ -23,17 +23,17 @@ def dtype_of(args: tuple[Any, ...]) -> torch.dtype:
     return next(arg.dtype for arg in args if isinstance(arg, Tensor) and arg.is_floating_point())
 
 
-class Crossing:
+class Offload:
     def __init__(self, device: Device, channel: Channel, dtype: torch.dtype) -> None:
         self.device, self.channel = device, channel
         choices = (dtype, torch.bfloat16, torch.float16, torch.float32)
         self.dtype = next((each for each in choices if not device.lacks(each)), dtype)
         self.settings: dict[Any, OwnSettings] = {}  # What each candidate set while it loaded.
-        self.is_needed = device.target.is_fake or device.place.type != "cpu"
+        self.is_needed = device.target.is_fake or device.torch_device.type != "cpu"
         self._is_timing = False
         self._weights: dict[Tensor, Tensor] = {}
 
-    def narrowed(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def downcast(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """In dtypes that the device has."""
         return tuple(
             arg.to(self.dtype) if isinstance(arg, Tensor) and self.device.lacks(arg.dtype) else arg
@@ -42,9 +42,9 @@ class Crossing:
 
     def _sent(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, torch.nn.Parameter):
-            return tensor.to(self.device.place)
+            return tensor.to(self.device.torch_device)
         if tensor not in self._weights:
-            self._weights[tensor] = tensor.to(self.device.place)
+            self._weights[tensor] = tensor.to(self.device.torch_device)
         return self._weights[tensor]
 
     def run(self, site: Site, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
@@ -61,7 +61,7 @@ class Crossing:
         except Exception as error:
             self.device.refuse_if_at_fault(error)
             if not self.device.is_healthy():
-                self.channel.is_spoiled = True
+                self.channel.needs_restart = True
             raise
         if is_candidate:
             self.channel.begin("running the model")
@@ -78,4 +78,4 @@ class Crossing:
             yield
 
     def __call__(self, site: Site, *args: Any) -> Any:
-        return in_dtype(self.run(site, self.narrowed(args))[0], self.dtype, dtype_of(args))
+        return in_dtype(self.run(site, self.downcast(args))[0], self.dtype, dtype_of(args))

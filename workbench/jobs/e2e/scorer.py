@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.cases.maker import Inputs, Role
-from workbench.cases.recipe import dtype_name
-from workbench.checking.calling import Outputs
-from workbench.checking.comparing import compare, mismatch
-from workbench.checking.expectations import Expectations
-from workbench.checking.kernel import op_problem
-from workbench.checking.report import CaseResult
-from workbench.checking.resources import use_threads_for
-from workbench.checking.rule import BIAS_ELEMENTS, BIAS_ROWS, bias_limit_for, leaning
+from workbench.cases.input_factory import Inputs, Role
+from workbench.cases.outputs import Outputs
+from workbench.core.case import dtype_name
+from workbench.core.reports.check import CaseResult
+from workbench.core.reports.model import Distance
 from workbench.devices.device import Device
-from workbench.models.crossing import dtype_of
-from workbench.models.drifting import Trace, distance, per_token
-from workbench.models.report import Distance
+from workbench.jobs.check.kernel_loader import op_problem
+from workbench.jobs.e2e.drift import Trace, distance, per_token
+from workbench.jobs.e2e.offload import dtype_of
+from workbench.numerics.comparison import compare, mismatch
+from workbench.numerics.reference_cache import ReferenceCache
+from workbench.numerics.resources import use_threads_for
+from workbench.numerics.tolerance import BIAS_ELEMENTS, BIAS_ROWS, bias_limit_for, measure_bias
 from workbench.workers.channel import Channel
 
 Key = tuple[str, str]  # A layer, and an op in it.
@@ -28,7 +28,7 @@ Key = tuple[str, str]  # A layer, and an op in it.
 class Scorer:
     def __init__(self, device: Device, channel: Channel) -> None:
         self._device = device
-        self._leanings: defaultdict[Key, list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
+        self._biases: defaultdict[Key, list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
         use_threads_for(0)
 
     def keep(self, original: Trace) -> None:
@@ -53,25 +53,27 @@ class Scorer:
             if isinstance(value, Tensor)
         }
         case = problem.usual.changed(dtype=dtype_name(dtype_of(args)), values="real")
-        expectations = Expectations(problem, self._device, backward=False, tf32=tf32)
-        expected = expectations.for_inputs(case, Inputs(values, roles))
-        seek = partial(expectations.seek_second_opinions, expected)
+        references = ReferenceCache(problem, self._device, backward=False, tf32=tf32)
+        expected = references.for_inputs(case, Inputs(values, roles))
+        seek = partial(references.try_alternative_references, expected)
         verdict = mismatch(case, outputs, expected) or compare(case, outputs, expected, seek)
-        for name, standard in expected.standards.items() if verdict.status == "passed" else ():
-            if standard.reference.itemsize == 2 and standard.scale is not None:
+        for name, tolerance in expected.tolerances.items() if verdict.status == "passed" else ():
+            if tolerance.reference.itemsize == 2 and tolerance.scale is not None:
                 ours, theirs = (
-                    standard.errors(each).nan_to_num(0, 0, 0).mean(1)
-                    for each in (outputs[name], standard.reference)
+                    tolerance.errors(each).nan_to_num(0, 0, 0).mean(1)
+                    for each in (outputs[name], tolerance.reference)
                 )
-                self._leanings[key].append((ours, theirs, outputs[name].numel()))
+                self._biases[key].append((ours, theirs, outputs[name].numel()))
         return verdict
 
     def biases(self) -> dict[Key, str]:
         """Bias shows only over many rows, so each layer's calls are pooled."""
         found: dict[Key, str] = {}
-        for key, calls in self._leanings.items():
+        for key, calls in self._biases.items():
             ours, theirs, sizes = zip(*calls)
             if sum(sizes) >= BIAS_ELEMENTS and sum(map(len, ours)) >= BIAS_ROWS:
-                _, wrong = leaning(torch.cat(ours), bias_limit_for(torch.cat(theirs).mean().item()))
+                _, wrong = measure_bias(
+                    torch.cat(ours), bias_limit_for(torch.cat(theirs).mean().item())
+                )
                 found |= {key: f"its errors {wrong}"} if wrong else {}
         return found

@@ -7,20 +7,20 @@ from types import ModuleType
 
 from layerops.collectives import names
 from layerops.dispatch.registry import OPS
-from workbench.candidates.freezing import from_reach
-from workbench.candidates.reach import Reach
-from workbench.checking.kernel import op_problem
-from workbench.errors import UsageError
+from workbench.candidates.capture import from_dependencies
+from workbench.candidates.dependencies import Dependencies
+from workbench.core.errors import UsageError
+from workbench.jobs.check.kernel_loader import op_problem
 
 
-def implementations_of(ops: tuple[str, ...] | None, *_: object) -> dict[str, tuple[str, ...]]:
+def implementations_of(ops: tuple[str, ...] | None) -> dict[str, tuple[str, ...]]:
     return {
         op: tuple(names.IMPLEMENTATIONS) if op == names.NAME else op_problem(op).op.names
         for op in ops or OPS
     }
 
 
-def source_of(request: tuple[str, str], *_: object) -> str:
+def source_of(request: tuple[str, str]) -> str:
     if request[0] == names.NAME:
         if request[1] not in names.IMPLEMENTATIONS:
             raise UsageError(f"{request[1]!r} has no source to copy; use one_shot or two_shot")
@@ -33,9 +33,9 @@ def source_of(request: tuple[str, str], *_: object) -> str:
     if name != "reference":
         module = import_module(f"{op.package}.{'cpu' if name == 'numba' else 'gpu'}")
         return _with_its_kernel(module)
-    reach = Reach(function.__globals__)
-    reach.add_name(op.spec.name)
-    return from_reach(op.spec.name, reach).source or ""
+    dependencies = Dependencies(function.__globals__)
+    dependencies.add_name(op.spec.name)
+    return from_dependencies(op.spec.name, dependencies).source or ""
 
 
 def _with_its_kernel(module: ModuleType) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.shipping.destination import Destination, as_json, is_committed, write_atomically
+from workbench.core.files import write_atomically
+from workbench.jobs.promote.destination import Destination, as_json, is_committed
 
 _STAGED = re.compile(rb"__[0-9a-f]{12}(?=:)")
 
@@ -52,7 +53,7 @@ class Change:
     def diff(self) -> str:
         return "".join(_diff(p, self._shown[p] or b"", new or b"") for p, new in self.files.items())
 
-    def obstacle(self) -> str:
+    def conflict(self) -> str:
         """Why writing would lose something, if it would."""
         copied = {origin for origin, _ in self.kept.values()}
         for path, content in self.files.items():
@@ -89,10 +90,10 @@ class Change:
         ]
 
     def write(self) -> str:
-        """Gives the obstacle instead, if there is one."""
+        """Gives the conflict instead, if there is one."""
         with self.home.locked():
-            if obstacle := self.obstacle():
-                return obstacle
+            if conflict := self.conflict():
+                return conflict
             for path, content in self._steps():
                 if content == _content(path):
                     continue

@@ -4,10 +4,8 @@ import contextlib
 import fcntl
 import glob
 import json
-import os
 import shutil
 import subprocess
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -15,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import UsageError
+from workbench.core.errors import UsageError
 
 MANIFEST_FORMAT = 2  # `layerops.dispatch.documents` reads manifests and tuning tables.
 _OURS = "layerops.promoted"
@@ -104,20 +102,3 @@ def is_committed(path: Path) -> bool:
         and git("ls-files", "--error-unmatch")
         and git("diff", "--quiet", "HEAD")
     )
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """A kill leaves the old file or the new one, and never a part."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -14,11 +14,11 @@ from layerops.dispatch.hardware import chip_of
 from layerops.dispatch.tunings import float_dtypes
 from workbench.cases.example import ExampleProblem
 from workbench.cases.problem import Arguments, Problem, signature_of
-from workbench.cases.recipe import Case
-from workbench.checking.request import CheckRequest
-from workbench.checking.subject import prepare
+from workbench.core.case import Case
+from workbench.core.errors import UsageError
 from workbench.devices.device import Device
-from workbench.errors import UsageError
+from workbench.jobs.check.loaded_kernel import prepare
+from workbench.jobs.requests import CheckRequest
 from workbench.workers.channel import Channel
 
 
@@ -66,7 +66,7 @@ def _chips(device: Device) -> list[dict[str, Any]]:
     if device.kind != "cuda":
         return []
     with device.running():
-        return [chip_of(torch.device("cuda", device.place.index or 0))]
+        return [chip_of(torch.device("cuda", device.torch_device.index or 0))]
 
 
 def _saved(example: Any) -> bytes:

@@ -6,8 +6,8 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import UsageError
-from workbench.shipping.destination import MANIFEST_FORMAT, Destination, as_json
+from workbench.core.errors import UsageError
+from workbench.jobs.promote.destination import MANIFEST_FORMAT, Destination, as_json
 
 _SAME_CHECK = ("digest", "reference_digest", "call", "dtypes", "covered")
 

@@ -5,12 +5,12 @@ import time
 
 from layerops.dispatch.hardware import hardware_name
 from layerops.dispatch.tunings import float_dtypes, sizes_of
-from workbench.cases.recipe import Case
+from workbench.core.case import Case
+from workbench.core.reports.bench import has_a_clear_best
+from workbench.core.reports.tune import Winner
 from workbench.devices.device import Device
-from workbench.timing.job import NOT_TIMED, Bench
-from workbench.timing.report import has_a_clear_best
-from workbench.timing.request import SweepRequest
-from workbench.timing.tuning import Winner
+from workbench.jobs.bench.loop import NOT_TIMED, Bench
+from workbench.jobs.requests import SweepRequest
 from workbench.workers.channel import Channel
 
 
@@ -27,7 +27,7 @@ def run(request: SweepRequest, device: Device, channel: Channel) -> None:
 
 
 def _winner(request: SweepRequest, bench: Bench, case: Case) -> Winner | None:
-    staged, runner = bench.staged(case), bench.subject.runner
+    staged, runner = bench.staged(case), bench.kernel.runner
     with bench.staging(staged, [runner]):
         homes = {
             str(index): runner
@@ -38,14 +38,14 @@ def _winner(request: SweepRequest, bench: Bench, case: Case) -> Winner | None:
             return None
         timings = bench.side_by_side(case, homes).values()
     best = min(timings, key=lambda timing: timing.median)
-    args, kwargs = bench.subject.problem.arguments(staged.inputs.values)
+    args, kwargs = bench.kernel.problem.arguments(staged.inputs.values)
     given = (*args, *kwargs.values())
     return Winner(
         case,
         dict(request.settings[int(best.name)]),
         best.median,
         max(timing.median for timing in timings),
-        hardware_name(bench.device.place),
+        hardware_name(bench.device.torch_device),
         float_dtypes(given),
         sizes_of(given),
         is_noisy=not has_a_clear_best(timings),

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import UsageError
-from workbench.shipping.destination import Destination, as_json, read_json, write_atomically
+from workbench.core.errors import UsageError
+from workbench.core.files import write_atomically
+from workbench.jobs.promote.destination import Destination, as_json, read_json
 
 _FORMAT = 1
 _KEYS = ("hardware", "dtypes", "sizes")
@@ -21,7 +22,7 @@ def _stored(path: Path) -> dict[str, Any] | None:
     if not isinstance(winners, list) or not all(
         isinstance(winner, dict) and winner.keys() >= {*_KEYS, "parameters"} for winner in winners
     ):
-        raise UsageError(f"{path} is not a tuning table; mend or remove it, and save again")
+        raise UsageError(f"{path} is not a tuning table; fix or remove it, and save again")
     return table
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from workbench.errors import CouldNotRun, UsageError
+from workbench.core.errors import CouldNotRun, UsageError
 from workbench.workers.cluster import nodes, versions
-from workbench.workers.cluster.connecting import connection_id, require_connected
+from workbench.workers.cluster.connection import connection_id, require_connected
 from workbench.workers.cluster.host import Host
 from workbench.workers.cluster.nodes import Seat
 from workbench.workers.job import Job

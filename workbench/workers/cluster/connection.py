@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 from urllib.parse import urlsplit
 
-from workbench.errors import CouldNotRun, UsageError
+from workbench.core.errors import CouldNotRun, UsageError
 
 AUTO = "auto"
 _REACH_SECONDS = 3

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.devices.targets import Target
-from workbench.errors import UsageError
-from workbench.workers.cluster.connecting import connect
+from workbench.core.errors import UsageError
+from workbench.core.targets import Target
+from workbench.workers.cluster.connection import connect
 
 _GPU_FAMILIES = {"AMD": "rocm", "INTEL": "xpu"}  # By Ray's name for the model; others are cuda.
 _MODEL = "accelerator_type:"

@@ -5,18 +5,18 @@ from typing import Any
 
 import ray
 
-from workbench.errors import CouldNotRun
-from workbench.tracebacks import headline
+from workbench.core.errors import CouldNotRun
+from workbench.core.tracebacks import headline
 from workbench.workers import protocol
 from workbench.workers.cluster import actors
-from workbench.workers.cluster.connecting import require_connected
+from workbench.workers.cluster.connection import require_connected
 from workbench.workers.cluster.host import PRINTED, Message
-from workbench.workers.job import Job
+from workbench.workers.job import Job, Request, Result
 
 _MOST_TRIES = 4
 
 
-def run(job: Job) -> Any:
+def run(job: Job[Request, Result]) -> Result:
     avoided: set[str] = set()
     for _ in range(_MOST_TRIES):
         try:

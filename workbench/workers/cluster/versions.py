@@ -10,7 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 
-from workbench.errors import UsageError
+from workbench.core.errors import UsageError
 
 
 def _source_digest() -> str:

@@ -1,14 +1,22 @@
-"""Gives an idle fork the page faults that its first job would otherwise wait for."""
+"""Gives an idle fork the page faults that its first job would otherwise wait for.
+
+The template imports this module, and with it the jobs that must start at once.
+"""
 
 from collections.abc import Iterator
 
 import torch
 
+import workbench.jobs.bench.loop
+import workbench.jobs.check.job
+import workbench.jobs.check.loop
+import workbench.jobs.diff.job
+import workbench.jobs.diff.tiles  # noqa: F401
 from workbench.cases.layouts import place_inputs
-from workbench.cases.recipe import DTYPES
-from workbench.checking.calling import evaluate
-from workbench.checking.kernel import op_problem
-from workbench.checking.rule import Standard
+from workbench.core.case import DTYPES
+from workbench.jobs.check.kernel_loader import op_problem
+from workbench.numerics.evaluation import evaluate
+from workbench.numerics.tolerance import Tolerance
 
 _HEAP_MEGABYTES = 16
 
@@ -20,7 +28,7 @@ def steps() -> Iterator[None]:
         inputs = problem.build(problem.usual.changed(dtype=dtype))
         placed = place_inputs(inputs, "sliced", torch.device("cpu"))
         for output in evaluate(problem, problem.reference, placed.inputs).values():
-            Standard.of(output, output)
+            Tolerance.of(output, output)
         yield
     heap = []
     for _ in range(_HEAP_MEGABYTES):

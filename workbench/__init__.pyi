@@ -1,0 +1,23 @@
+# What editors and type checkers see of the names that `__init__.py` imports on first use.
+from workbench.api.bench import BenchReport as BenchReport
+from workbench.api.bench import bench as bench
+from workbench.api.check import CheckReport as CheckReport
+from workbench.api.check import check as check
+from workbench.api.check import debug as debug
+from workbench.api.coverage import coverage as coverage
+from workbench.api.diff import diff as diff
+from workbench.api.doctor import doctor as doctor
+from workbench.api.e2e import ModelReport as ModelReport
+from workbench.api.e2e import e2e as e2e
+from workbench.api.export import export_case as export_case
+from workbench.api.history import History as History
+from workbench.api.promote import promote as promote
+from workbench.api.tune import tune as tune
+from workbench.core.case import Case as Case
+from workbench.core.declarations import FakeDevice as FakeDevice
+from workbench.core.errors import UsageError as UsageError
+from workbench.views.page import save_html as save_html
+from workbench.widgets.lab import Lab as Lab
+from workbench.widgets.magic import load_ipython_extension as load_ipython_extension
+from workbench.widgets.model_lab import ModelLab as ModelLab
+from workbench.workers.pool import shutdown as shutdown

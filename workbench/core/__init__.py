@@ -1,0 +1,1 @@
+"""Errors, cases, targets and the data of reports. Nothing here imports torch."""

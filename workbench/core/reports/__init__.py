@@ -1,0 +1,1 @@
+"""What each job found, as plain data. `api` adds the ways to show it."""

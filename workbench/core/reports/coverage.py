@@ -1,0 +1,28 @@
+"""Which implementations of which ops pass, as plain data."""
+
+from dataclasses import dataclass, field
+
+from workbench.core.reports.base import Report, Status
+
+STANDS_IN = "reference stands in"
+
+
+@dataclass(frozen=True)
+class Entry:
+    op: str
+    implementation: str
+    target: str
+    dtypes: dict[str, str]  # For each, "passed", "failed", "could_not_run" or STANDS_IN.
+    gap: str = ""
+
+
+@dataclass(repr=False)
+class CoverageData(Report):
+    planned: int = 0
+    results: list[Entry] = field(default_factory=list)
+
+    @property
+    def status(self) -> Status:
+        if any(entry.gap for entry in self.results):
+            return "failed"
+        return "passed" if self.results else "could_not_run"

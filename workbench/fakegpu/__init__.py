@@ -1,0 +1,1 @@
+"""Fake accelerators for torch and Triton. They know nothing of jobs or reports."""

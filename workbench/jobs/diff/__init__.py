@@ -1,0 +1,1 @@
+"""Where one case's output is wrong."""

@@ -1,0 +1,49 @@
+"""One case's inputs, saved for a script that needs no workbench."""
+
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from workbench.candidates.snapshot import Snapshot
+from workbench.core.case import Case
+from workbench.core.errors import UsageError
+from workbench.jobs.requests import (
+    CheckRequest,
+)
+from workbench.workers.channel import Channel
+
+if TYPE_CHECKING:
+    from workbench.devices.device import Device
+
+
+def modules_of(snapshot: Snapshot) -> dict[str, str]:
+    """The text of each module that it imports, by its path under one root."""
+    found = {}
+    for name, path in snapshot.module_paths().items():
+        ending = "/__init__.py" if Path(path).name == "__init__.py" else ".py"
+        found[name.replace(".", "/") + ending] = snapshot.files[path]
+    return found
+
+
+def saved_inputs(
+    request: CheckRequest, device: "Device", channel: Channel
+) -> tuple[Case, str, bytes]:
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    from workbench.cases.layouts import laid_out_on_meta
+    from workbench.jobs.check.loaded_kernel import prepare
+    from workbench.jobs.check.runner import Runner
+
+    kernel = prepare(request.layer, request.candidate, device, channel, Runner)
+    if names := kernel.loaded.restored:
+        raise UsageError(f"a script cannot hold what you set {names[0]} to; write that in its file")
+    problem = kernel.problem
+    case = problem.complete((request.cases or [Case()])[0])
+    inputs = problem.build(case)
+    placed = problem.arguments(laid_out_on_meta(inputs, case.layout).values)
+    tensors = [leaf for leaf in tree_leaves(placed) if isinstance(leaf, torch.Tensor)]
+    layouts = [(list(tensor.stride()), tensor.storage_offset() % 2) for tensor in tensors]
+    saved = {"arguments": problem.arguments(inputs.values), "layouts": layouts}
+    torch.save(saved | {"modules": modules_of(request.candidate)}, file := io.BytesIO())
+    return case, device.kind, file.getvalue()

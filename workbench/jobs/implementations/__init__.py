@@ -1,0 +1,1 @@
+"""The names and the source of an op's implementations."""

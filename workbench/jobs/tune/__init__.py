@@ -1,0 +1,1 @@
+"""Sweeps of a kernel's settings, and the tables of their winners."""
