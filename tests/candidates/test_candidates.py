@@ -12,6 +12,7 @@ import workbench
 from conftest import SOUND
 from workbench.candidates import cells
 from workbench.candidates.capture import freeze
+from workbench.candidates.snapshot import Snapshot
 from workbench.cli import main
 
 
@@ -137,3 +138,9 @@ def test_the_callers_process_needs_no_torch_or_jupyter():
     script = "import sys; from workbench.cli import main; status = main(['check', 'rms_norm'])\n"
     script += "sys.exit(status or bool({'torch', 'plotly', 'IPython'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_an_implementation_that_the_first_release_pickled_still_loads():
+    pickled = b"cworkbench.checking.subject\nChosen\n(Vrms_norm\nVreference\ntR."
+    stored = Snapshot("reference", pickled=pickled)
+    workbench.check("rms_norm", stored, target="cpu", cases="bf16").assert_passed()

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import inspect
+import io
 import linecache
 import os
 import pickle
@@ -80,13 +81,23 @@ def prefer_modules(snapshot: Snapshot) -> None:
             del sys.modules[name]
 
 
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # Histories and generated tests from the first release know the class by this name.
+        if (module, name) == ("workbench.checking.subject", "Chosen"):
+            from workbench.candidates.chosen import Chosen  # It imports torch.
+
+            return Chosen
+        return super().find_class(module, name)
+
+
 def load(snapshot: Snapshot) -> Any:
     _loaded.append(snapshot.name)
     prefer_modules(snapshot)
     sys.argv = [snapshot.path or ""]
     try:
         if snapshot.pickled is not None:
-            return pickle.loads(snapshot.pickled)
+            return _Unpickler(io.BytesIO(snapshot.pickled)).load()
         namespace = vars(module_of(snapshot))
     except (Exception, SystemExit) as error:
         raise CouldNotRun(f"{snapshot.name} does not load: {describe(error)}") from None

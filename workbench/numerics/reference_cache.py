@@ -261,7 +261,7 @@ class ReferenceCache:
                         )
 
     def _alternative_references(self, expected: Expected) -> Iterator[tuple[Outputs, bool]]:
-        """Other correct results, and whether the tolerance's margin is due on top of their error."""
+        """Other correct results, and whether the tolerance's margin is added to their error."""
         inputs = expected.inputs
         random = torch.Generator().manual_seed(expected.case.seed)
 

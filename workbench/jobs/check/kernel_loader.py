@@ -3,9 +3,8 @@
 import contextlib
 import functools
 import inspect
-import operator
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from layerops.dispatch.limits import limits_of
 from layerops.dispatch.registry import find
 from workbench.candidates import attributes
 from workbench.candidates.capture import PRODUCTION
+from workbench.candidates.chosen import Chosen
 from workbench.candidates.loader import load, prefer_modules
 from workbench.candidates.snapshot import Attribute, Snapshot
 from workbench.cases.problem import Function, OpProblem, Problem, signature_of
@@ -23,22 +23,6 @@ from workbench.core.targets import CPU
 from workbench.devices.device import Device
 from workbench.workers.channel import Channel
 from workbench.workers.remote import Remote
-
-
-@dataclass
-class Chosen:
-    """An op's public function, with one implementation selected."""
-
-    op: str
-    name: str
-
-    def __call__(self, *args: Any) -> Any:
-        return self.through(operator.call, self, *args)
-
-    def through(self, caller: Function, _: Function, *args: Any) -> Any:
-        """The selection stays outside whatever `caller` traces."""
-        with layerops.use(**{self.op: self.name}):
-            return caller(getattr(layerops, self.op), *args)
 
 
 def implementation(problem: Problem | None, name: str, is_direct: bool = False) -> Function:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from layerops.dispatch.limits import limits_of
 from workbench.candidates import loader
+from workbench.candidates.chosen import Chosen
 from workbench.candidates.snapshot import Snapshot
 from workbench.cases.input_factory import Inputs
 from workbench.cases.layouts import CannotAllocate, PlacedInputs, place_inputs, same_bits
@@ -28,7 +29,7 @@ from workbench.core.tracebacks import describe
 from workbench.devices.device import Device
 from workbench.devices.factory import select
 from workbench.fakegpu.context import Debugging
-from workbench.jobs.check.kernel_loader import Chosen, load_kernel, op_problem, require_signature
+from workbench.jobs.check.kernel_loader import load_kernel, op_problem, require_signature
 from workbench.jobs.check.modes import CALLERS
 from workbench.numerics.evaluation import evaluate
 from workbench.workers.channel import Channel, ParentInput

@@ -9,9 +9,9 @@ import layerops
 from layerops.dispatch.registry import OPS
 from layerops.integrations.selection import Place
 from workbench.candidates.capture import PRODUCTION, freeze_value
+from workbench.candidates.chosen import Chosen
 from workbench.candidates.op_ref import OpRef
 from workbench.candidates.snapshot import Snapshot
-from workbench.jobs.check.kernel_loader import Chosen
 from workbench.jobs.e2e.result import FailingCall
 
 
