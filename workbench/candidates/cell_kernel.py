@@ -27,7 +27,7 @@ def _contents(value: Any) -> str:
     return "" if is_code or value is _UNBOUND else fingerprint(value)
 
 
-class CellKernel:
+class CellKernel(cells.Kernel):
     """Made just after its cell has run, whether or not that went well."""
 
     def __init__(

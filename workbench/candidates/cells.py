@@ -1,13 +1,13 @@
 """The kernels written in `%%kernel` cells, and who wants to hear that a cell has run."""
 
 import weakref
-from typing import Any, Protocol, runtime_checkable
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
 
 from workbench.candidates.snapshot import Snapshot
 
 
-@runtime_checkable
-class Kernel(Protocol):
+class Kernel(ABC):
     """What is asked of a `CellKernel`, which itself reads this registry."""
 
     name: str
@@ -16,10 +16,13 @@ class Kernel(Protocol):
     cell_id: Any
     withdrawn: str
 
+    @abstractmethod
     def is_for(self, op: str | None) -> bool: ...
 
+    @abstractmethod
     def binds(self, name: str, value: Any) -> bool: ...
 
+    @abstractmethod
     def freeze(self) -> Snapshot: ...
 
 

@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 from workbench.candidates.snapshot import Snapshot
 from workbench.core.case import Case
 from workbench.core.errors import UsageError
-from workbench.jobs.requests import (
-    CheckRequest,
-)
+from workbench.jobs.requests import CheckRequest
 from workbench.workers.channel import Channel
 
 if TYPE_CHECKING:

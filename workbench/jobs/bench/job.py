@@ -3,9 +3,7 @@
 from typing import TYPE_CHECKING
 
 from workbench.core.case import Case
-from workbench.jobs.requests import (
-    BenchRequest,
-)
+from workbench.jobs.requests import BenchRequest
 from workbench.workers.channel import Channel
 
 if TYPE_CHECKING:

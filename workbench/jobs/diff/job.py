@@ -3,9 +3,7 @@
 from typing import TYPE_CHECKING
 
 from workbench.core.reports.diff import Diff
-from workbench.jobs.requests import (
-    DiffRequest,
-)
+from workbench.jobs.requests import DiffRequest
 from workbench.workers.channel import Channel
 
 if TYPE_CHECKING:

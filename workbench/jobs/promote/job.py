@@ -2,9 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from workbench.jobs.requests import (
-    CheckRequest,
-)
+from workbench.jobs.requests import CheckRequest
 from workbench.workers.channel import Channel
 
 if TYPE_CHECKING:
