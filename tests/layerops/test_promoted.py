@@ -242,7 +242,7 @@ def test_a_second_promotion_may_stop_anywhere(package, tmp_path, monkeypatch, co
         with monkeypatch.context() as patch:  # What it left is not work that could be lost.
             unchanged = lambda path: path.read_bytes() == (before / path.name).read_bytes()  # noqa: E731
             patch.setattr("workbench.jobs.promote.change.is_committed", unchanged)
-            assert not promotion._change.obstacle()
+            assert not promotion._change.conflict()
         shutil.rmtree(package)
         shutil.copytree(before, package)
     assert factors == sorted(factors) and set(factors) == {2, 3} and not caplog.messages
