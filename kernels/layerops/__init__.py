@@ -5,15 +5,15 @@ from typing import Any
 
 from layerops import nn
 from layerops.collectives.entry import all_reduce
-from layerops.dispatch.compiled import compilations
 from layerops.dispatch.entry import public_function
-from layerops.dispatch.limits import kernel
-from layerops.dispatch.op import Unsupported
+from layerops.dispatch.implementation import Unsupported
+from layerops.dispatch.inductor import compilations
 from layerops.dispatch.own_layers import own_layer
 from layerops.dispatch.registry import OPS, use
 from layerops.dispatch.scope import record
-from layerops.dispatch.warming import warm_up
-from layerops.integrations.patching import patch
+from layerops.dispatch.traits import kernel
+from layerops.dispatch.warmup import warm_up
+from layerops.integrations.patch import patch
 
 globals().update({name: public_function(op) for name, op in OPS.items()})
 

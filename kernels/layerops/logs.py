@@ -1,4 +1,4 @@
-"""How production says that it has left something out, and goes on."""
+"""How production says that it has left something out after an error, and goes on."""
 
 import logging
 from collections.abc import Iterator
@@ -22,3 +22,13 @@ def left_out_on_error(what: object) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         warn_once(f"{what} is left out ({summary(error)})")
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Marks an error as the compiler's or the loader's. It keeps its type, which callers go by."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["is_from_building"] = True
+        raise

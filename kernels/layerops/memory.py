@@ -56,7 +56,7 @@ def require_storage(name: str, tensor: Tensor) -> None:
 
 
 def materialized(tensor: Tensor) -> Tensor:
-    """With the values that torch keeps implicit, as for a negated view, written out."""
+    """With the values that torch keeps implicit, as for a negated view, made explicit."""
     if tensor._is_zerotensor():
         return torch.zeros_like(tensor)
     return tensor.resolve_conj().resolve_neg()

@@ -107,7 +107,7 @@ class RotaryEmbedding(Module):
             x.flatten(positions.ndim).flatten(0, -2).unflatten(1, (-1, self.head_size))
             for x in (query, key)
         )
-        turned = _ops.rotary_embedding(
+        rotated = _ops.rotary_embedding(
             positions.flatten(), *heads, self.cos_sin_cache, self.is_neox_style
         )
-        return turned[0].reshape(query.shape), turned[1].reshape(key.shape)
+        return rotated[0].reshape(query.shape), rotated[1].reshape(key.shape)

@@ -10,17 +10,17 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def widened(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """In float32, or in float64 if it already is."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 @dataclass(frozen=True)
 class Dim:
-    """A named size: its value in an ordinary small case, and the edges worth a case each."""
+    """A named size: its value in an ordinary small case, and the sizes worth a case each."""
 
-    usual: int
-    edges: tuple[int, ...]
+    default: int
+    edge_cases: tuple[int, ...]
     step: int = 1
     is_batch: bool = False
 
@@ -48,7 +48,7 @@ class Cost(NamedTuple):
     flops: int
 
 
-class Maker(Protocol):
+class InputFactory(Protocol):
     """Makes an op's tensors. The caller decides their values, layout and device."""
 
     dtype: torch.dtype
@@ -74,7 +74,7 @@ class Spec:
     """An op's definition.
 
     `inputs(make, **settings)`, `cost(itemsize, **settings)` and `allows(**settings)` take the
-    dimensions and options by name. The first value of an option is its usual one.
+    dimensions and options by name. The first value of an option is its default.
     """
 
     reference: Callable[..., Any]
@@ -89,7 +89,7 @@ class Spec:
     rowwise: int = 0
     # How many of the first arguments have the batch as their first dimension, if not those.
     with_batch: int = 0
-    # Other places where sound kernels round. Their error counts beside the reference's.
+    # Other places where correct kernels round. Their error counts beside the reference's.
     roundings: tuple[Callable[..., Any], ...] = ()
     # The op without its mask: a NaN that reaches only this result may or may not reach the op's.
     unmasked: Callable[..., Any] | None = None

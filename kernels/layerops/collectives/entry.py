@@ -1,7 +1,6 @@
 """The public `all_reduce`, and its registration with torch.library for tracers and autograd."""
 
 import importlib
-from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -10,21 +9,28 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from layerops.dispatch.entry import is_traced, is_transformed
+from layerops.dispatch.registry import COLLECTIVES
 
 if TYPE_CHECKING:  # Some builds of torch have no distributed package.
     from torch.distributed import ProcessGroup
 
 
+NAME = "all_reduce"
+
+
 @cache
-def _runner() -> Callable[..., Tensor]:
+def _implementations() -> Any:
     """Imported on first use, since it loads Numba."""
-    return importlib.import_module("layerops.collectives.choosing").run
+    return importlib.import_module("layerops.collectives.implementations")
+
+
+COLLECTIVES[NAME] = lambda name: _implementations().require(name)
 
 
 @torch.library.custom_op("layerops::all_reduce", mutates_args=())
 def _traceable(x: Tensor, group_name: str) -> Tensor:
     resolve: Any = torch.distributed.distributed_c10d._resolve_process_group
-    return _runner()(x, resolve(group_name) if group_name else None).contiguous()
+    return _implementations().run(x, resolve(group_name) if group_name else None).contiguous()
 
 
 def _remember_group(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
@@ -49,5 +55,5 @@ def all_reduce(x: Tensor, group: "ProcessGroup | None" = None) -> Tensor:
         if is_transformed():
             raise RuntimeError("all_reduce does not run under torch.func or forward AD")
         if not (x.is_meta or is_traced([x])):
-            return _runner()(x, group)
+            return _implementations().run(x, group)
     return _traceable(x, "" if group is None else group.group_name)

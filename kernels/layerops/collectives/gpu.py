@@ -5,9 +5,8 @@ import weakref
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed import _symmetric_memory as symmetric_memory
 
-from layerops.collectives import groups
+from layerops.collectives.backend import accumulation_dtype, resolve
 
 _CAPACITY = 8 * 2**20
 _ALIGNMENT = 16  # Of the size, at which torch's kernels use their widest loads.
@@ -20,14 +19,16 @@ def _one_shot_bytes(size: int) -> int:
 
 
 def symmetric(x: Tensor, group: ProcessGroup | None = None) -> Tensor:
-    group = groups.resolve(group)
+    from torch.distributed import _symmetric_memory as symmetric_memory  # It is private to torch.
+
+    group = resolve(group)
     if group not in _buffers:
         with torch.inference_mode(False):
             _buffers[group] = symmetric_memory.empty(_CAPACITY, dtype=torch.uint8, device=x.device)
         symmetric_memory.rendezvous(_buffers[group], group)
     # torch's kernels take only float32 and bfloat16. They begin and end with a barrier.
-    is_narrow = groups.adding_dtype(x.dtype, group.size()) == torch.bfloat16
-    buffer = _buffers[group].view(torch.bfloat16 if is_narrow else torch.float32)
+    is_bfloat16 = accumulation_dtype(x.dtype, group.size()) == torch.bfloat16
+    buffer = _buffers[group].view(torch.bfloat16 if is_bfloat16 else torch.float32)
     step = _ALIGNMENT // buffer.itemsize
     source, out = x.reshape(-1), x.new_empty(x.shape)
     for at in range(0, len(source), len(buffer)):

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributed import DistError, ProcessGroup
 
-from layerops.collectives import flags, groups
+from layerops.collectives.backend import resolve, timeout_of
+from layerops.collectives.barrier import LINE, arrive, has_arrived, header_offset
 from layerops.collectives.segment import Segment, share
 
 CAPACITY = 8 * 2**20  # Of each buffer, in bytes. A page takes memory only once it is written.
 OUT_OF_STEP = "the ranks are out of step: they have not made the same calls"
-_LONGEST_NAP = 0.002
+_LONGEST_SLEEP = 0.002
 
 
 class RankLost(DistError):
@@ -43,22 +44,22 @@ class SharedMemory:
     def barrier(self) -> None:
         """Wait for every rank. What each wrote before it, all can read after it."""
         if self.exchange(0):
-            raise self.give_up(OUT_OF_STEP)
+            raise self.abort(OUT_OF_STEP)
 
-    def exchange(self, note: int) -> list[int] | None:
-        """A barrier that gives every rank's `note`, unless they are all the same."""
+    def exchange(self, header: int) -> list[int] | None:
+        """A barrier that gives every rank's `header`, unless they are all the same."""
         if self._failure:
             raise RankLost(f"this group cannot be used again: {self._failure}")
         self._count += 1
         try:
-            if flags.meet(self._lines, self.rank, self.size, self._count, note):
+            if arrive(self._lines, self.rank, self.size, self._count, header):
                 return None
             self._wait()
         except BaseException as error:  # An interrupt too: the others must not wait for this rank.
-            self.give_up(self._failure or f"a call was stopped by {type(error).__name__}")
+            self.abort(self._failure or f"a call was stopped by {type(error).__name__}")
             raise
-        notes = [self._words[flags.note_place(rank, self._count) // 8] for rank in range(self.size)]
-        return notes if len(set(notes)) > 1 else None
+        headers = [self._words[header_offset(rank, self._count) // 8] for rank in range(self.size)]
+        return headers if len(set(headers)) > 1 else None
 
     def _wait(self) -> None:
         start = time.monotonic()
@@ -66,21 +67,17 @@ class SharedMemory:
             waited = time.monotonic() - start
             # Asked first, since a rank may well arrive and then leave.
             gone = [r for r in range(self.size) if r != self.rank and self._segment.has_left(r)]
-            missing = [
-                rank
-                for rank in range(self.size)
-                if not flags.has_arrived(self._lines, rank, self._count)
-            ]
+            missing = [r for r in range(self.size) if not has_arrived(self._lines, r, self._count)]
             if not missing:
                 return
             if lost := [rank for rank in missing if rank in gone]:
                 names = " and ".join(f"rank {rank}" for rank in lost)
-                raise self.give_up(f"{names} died, or left the group")
+                raise self.abort(f"{names} died, or left the group")
             if waited > self._timeout:
-                raise self.give_up(f"rank {missing[0]} did not arrive in {self._timeout:g} s")
-            time.sleep(min(waited / 16, _LONGEST_NAP))
+                raise self.abort(f"rank {missing[0]} did not arrive in {self._timeout:g} s")
+            time.sleep(min(waited / 16, _LONGEST_SLEEP))
 
-    def give_up(self, reason: str) -> RankLost:
+    def abort(self, reason: str) -> RankLost:
         """Leave the group, so that any rank that waits for this one gets an error."""
         self._failure = reason
         self._segment.leave()
@@ -99,14 +96,13 @@ def of_group(group: ProcessGroup) -> SharedMemory | None:
         return _by_group[group]
     except KeyError:
         rank, size = group.rank(), group.size()
-    segment = share(group, size * (CAPACITY + flags.LINE))
-    timeout = groups.timeout_of(group)
-    _by_group[group] = SharedMemory(segment, rank, size, timeout) if segment else None
+    segment = share(group, size * (CAPACITY + LINE))
+    _by_group[group] = SharedMemory(segment, rank, size, timeout_of(group)) if segment else None
     return _by_group[group]
 
 
 def shared_memory(group: ProcessGroup | None = None) -> SharedMemory:
     """The group's buffers and barrier. Every rank must call this."""
-    if shared := of_group(groups.resolve(group)):
+    if shared := of_group(resolve(group)):
         return shared
     raise RuntimeError("the group's ranks do not share memory: that takes one user on a Linux host")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
-from numba import int64
 
-from layerops.cpu.compiling import compile_entry, converts_float16, inlined
+from layerops.cpu.features import converts_float16
+from layerops.cpu.jit import compile_entry, inlined
 from layerops.cpu.pointers import copy_bytes
 from layerops.cpu.threads import prepare_output
 from layerops.cpu.vectors import FORMATS, LANES, load, store
@@ -50,18 +50,16 @@ def adder(dtype: torch.dtype, ranks: int, shares: bool) -> Callable[..., bool]:
 
     # A file of its own in Numba's cache, which several processes fill at once.
     add.__name__ = f"add_{X}_{ranks}_{shares}"
-    return compile_entry(add, *[int64] * 6)
+    return compile_entry(add)
 
 
-def _copy(target: int, source: int, length: int) -> bool:
+@compile_entry
+def copy(target: int, source: int, length: int) -> bool:
     copy_bytes(target, source, length)
     return True
 
 
-def _prepare(address: int, length: int) -> bool:
+@compile_entry
+def prepare(address: int, length: int) -> bool:
     prepare_output(address, length)
     return True
-
-
-copy = compile_entry(_copy, *[int64] * 3)
-prepare = compile_entry(_prepare, *[int64] * 2)

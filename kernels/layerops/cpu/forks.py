@@ -19,12 +19,12 @@ from layerops.logs import warn_once
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 _PAUSE_SOFT = 1
-_PATIENCE = 0.5  # In seconds, for a call that takes microseconds unless it hangs.
+_TIMEOUT = 0.5  # In seconds, for a call that takes microseconds unless it hangs.
 _runtime = ctypes.CDLL(torch._C.__file__)
 _pause = getattr(_runtime, "omp_pause_resource_all", None)
 _thread = threading.local()  # Each thread has its own pool, and only the one that forks lives on.
 # A fork waits for a kernel that another thread is loading, whose locks the child would never get.
-loading = threading.RLock()
+load_lock = threading.RLock()
 _may_be_lost = False  # The pool of this process's first thread.
 
 
@@ -63,7 +63,7 @@ def _threads_answer() -> bool:
                 try:
                     signal.signal(signal.SIGALRM, signal.SIG_DFL)
                     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-                    signal.setitimer(signal.ITIMER_REAL, _PATIENCE)
+                    signal.setitimer(signal.ITIMER_REAL, _TIMEOUT)
                     if _pause and _pause(_PAUSE_SOFT) == 0:
                         os.write(writer, b"y")
                 finally:
@@ -81,7 +81,9 @@ def prepare_for_forks() -> None:
     """Call it once, at import, which may itself come after a fork."""
     global _may_be_lost
     os.register_at_fork(
-        before=loading.acquire, after_in_parent=loading.release, after_in_child=loading.release
+        before=load_lock.acquire,
+        after_in_parent=load_lock.release,
+        after_in_child=load_lock.release,
     )
     if not hasattr(_runtime, "GOMP_parallel") or hasattr(_runtime, "__kmpc_fork_call"):
         return

@@ -5,7 +5,7 @@ The coefficients are minimax fits, by iteratively reweighted least squares.
 
 from typing import Any
 
-from layerops.cpu.compiling import inlined
+from layerops.cpu.jit import inlined
 from layerops.cpu.vectors import BFLOAT16, FLOAT16, FLOAT32, at_least, at_most, scaled_by_low_bits
 
 # Adding it rounds to a whole number, which it leaves in the low bits with the exponent's bias.

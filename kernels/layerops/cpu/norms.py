@@ -7,11 +7,11 @@ from typing import Any
 
 from numba import float64, int64, types
 
-from layerops.cpu.compiling import Variants, compile_entry, inlined, variant
+from layerops.cpu.jit import Variants, compile_entry, inlined, variant
 from layerops.cpu.pointers import on_stack, read
 from layerops.cpu.tensors import have_one_shape, is_packed, rows_of
 from layerops.cpu.threads import for_rows, prepare_output
-from layerops.cpu.vectors import FLOAT32, LANES, load, splat, store, total
+from layerops.cpu.vectors import FLOAT32, ITEMSIZES, LANES, load, splat, store, total
 
 RMS, GEMMA, FUSED_ADD, LAYER = range(4)
 _ARGUMENTS = types.Tuple((*[int64] * 8, float64))
@@ -45,7 +45,7 @@ def _write(KIND: int, X: int, W: int, row: Any, at: int, count: int | None) -> N
 
 
 def _define(KIND: int, X: int, W: int) -> Callable[[int, int, int], None]:
-    itemsize = 4 if X == FLOAT32 else 2
+    itemsize = ITEMSIZES[X]
 
     def norm_rows(first: int, end: int, arguments: int) -> None:
         # `other` is the residual, or the bias.
@@ -83,7 +83,8 @@ def _define(KIND: int, X: int, W: int) -> Callable[[int, int, int], None]:
     return norm_rows
 
 
-def _launch(
+@compile_entry
+def launch(
     table: int,
     kind: int,
     out_id: int,
@@ -93,6 +94,7 @@ def _launch(
     weight_id: int,
     eps: float,
 ) -> bool:
+    """Each tensor is given as its `_cdata`. The other one is the residual, or the bias."""
     out, x, weight = rows_of(out_id), rows_of(x_id), rows_of(weight_id)
     kernel = variant(table, x.format, weight.format)
     if not (kernel and is_packed(out) and x.address and eps >= 0):
@@ -115,10 +117,6 @@ def _launch(
     arguments = (*addresses, x.width, x.stride, other_stride, eps)
     for_rows(kernel, x.height, x.width * (1 if kind < FUSED_ADD else 2), arguments)
     return True
-
-
-# launch(table, kind, out, sums, x, residual or bias, weight, eps), each tensor as its `_cdata`.
-launch = compile_entry(_launch, *[int64] * 7, float64)
 
 
 def kernels(kind: int) -> Variants:

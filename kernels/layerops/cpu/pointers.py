@@ -1,5 +1,7 @@
 """Raw addresses in Numba code, as plain integers."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from llvmlite import ir
@@ -10,6 +12,22 @@ from numba.extending import intrinsic, register_jitable
 LINE = 64  # Bytes in a cache line.
 _aligned_alloc = types.ExternalFunction("aligned_alloc", types.int64(types.int64, types.int64))
 free = types.ExternalFunction("free", types.void(types.int64))
+
+
+def lowered(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a Numba intrinsic of these types from `emit(builder, *values)`, which writes its IR."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def typed(*_: Any) -> Any:
+            return result(*parameters), lambda _, builder, __, values: emit(builder, *values)
+
+        return intrinsic(wraps(emit)(typed))
+
+    return define
+
+
+def pointer(builder: Any, address: Any, kind: Any = cgutils.int8_t, offset: int = 0) -> Any:
+    return builder.inttoptr(builder.add(address, address.type(offset)), kind.as_pointer())
 
 
 @intrinsic
@@ -27,20 +45,14 @@ def read(typer: Any, address: Any, kind: Any) -> Any:
     """The value of Numba type `kind` at `address`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        stored = context.get_value_type(kind.instance_type)
-        return builder.load(builder.inttoptr(args[0], stored.as_pointer()))
+        return builder.load(pointer(builder, args[0], context.get_value_type(kind.instance_type)))
 
     return kind.instance_type(types.int64, kind), emit
 
 
-@intrinsic
-def write(typer: Any, address: Any, value: Any) -> Any:
-    """Store one float32."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], builder.inttoptr(args[0], ir.FloatType().as_pointer()))
-
-    return types.void(types.int64, types.float32), emit
+@lowered(types.void, types.int64, types.float32)
+def write(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, pointer(builder, address, ir.FloatType()))
 
 
 @intrinsic(prefer_literal=True)
@@ -69,27 +81,18 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     word = ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
     function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
-    builder.call(function, [builder.inttoptr(address, cgutils.voidptr_t), *map(word, (0, 3, 1))])
+    builder.call(function, [pointer(builder, address), *map(word, (0, 3, 1))])
 
 
-@intrinsic
-def prefetch(typer: Any, address: Any) -> Any:
-    return types.void(types.int64), lambda _, builder, __, args: emit_prefetch(builder, args[0])
+prefetch = lowered(types.void, types.int64)(emit_prefetch)
 
 
-@intrinsic
-def call_kernel(typer: Any, address: Any, first: Any, end: Any, arguments: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.intp_t] * 3)
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
-
-    return types.void(*[types.int64] * 4), emit
+@lowered(types.void, *[types.int64] * 4)
+def call_kernel(builder: Any, address: Any, first: Any, end: Any, arguments: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.intp_t] * 3)
+    builder.call(pointer(builder, address, kind), (first, end, arguments))
 
 
-@intrinsic
-def copy_bytes(typer: Any, target: Any, source: Any, count: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
-        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
-
-    return types.void(*[types.int64] * 3), emit
+@lowered(types.void, *[types.int64] * 3)
+def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
+    cgutils.raw_memcpy(builder, pointer(builder, target), pointer(builder, source), count, 1)

@@ -5,25 +5,25 @@ Each attribute read in Python costs about as much as normalising a short row.
 
 from collections import namedtuple
 
+import torch
 from numba import int32, int64
 from numba.extending import register_jitable
 
-from layerops.cpu import layout, libtorch
+from layerops.cpu import libtorch
 from layerops.cpu.pointers import on_stack, read
+from layerops.cpu.vectors import FORMATS
 from layerops.memory import PLAIN_KEYS
 
-# `sizes` and `strides` are the addresses of arrays. `format` is a float format, or one of these.
+# `sizes` and `strides` are the addresses of arrays. `format` is an index into `_BY_FORMAT`.
 Geometry = namedtuple("Geometry", ["address", "format", "itemsize", "rank", "sizes", "strides"])
-INT32, INT64 = 3, 4
 Rows = namedtuple("Rows", ["address", "format", "itemsize", "rank", "height", "width", "stride"])
+_BY_FORMAT = (*FORMATS, torch.int32, torch.int64)
+INT32 = _BY_FORMAT.index(torch.int32)
 
-_KEYS_AT = layout.probe()
+_KEYS_AT = libtorch.probe()
 _CPU = libtorch.library.aoti_torch_device_type_cpu()
-_DTYPES = tuple(
-    libtorch.library[f"aoti_torch_dtype_{name}"]()
-    for name in ("float32", "float16", "bfloat16", "int32", "int64")  # By format.
-)
-_ITEMSIZES = (4, 2, 2, 4, 8)
+_DTYPES = tuple(map(libtorch.dtype_code, _BY_FORMAT))
+_ITEMSIZES = tuple(dtype.itemsize for dtype in _BY_FORMAT)
 _device, _dtype, _rank, _sizes, _strides, _data, _offset, _room = (
     libtorch.function(f"aoti_torch_get_{name}", 2)
     for name in (

@@ -14,10 +14,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from layerops.cpu.pointers import lowered
+
 LANES = 32
 FLOAT32, FLOAT16, BFLOAT16 = range(3)
 INT8 = -1  # It can only be loaded.
 FORMATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+ITEMSIZES = tuple(dtype.itemsize for dtype in FORMATS)
 
 _I32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -26,7 +29,7 @@ _PAIRS = ir.VectorType(_I32, LANES // 2)
 _IN_MEMORY = {FLOAT32: _FLOATS, FLOAT16: ir.VectorType(ir.HalfType(), LANES), BFLOAT16: _PAIRS}
 _IN_MEMORY[INT8] = ir.VectorType(cgutils.int8_t, LANES)
 
-# Two bfloat16s share a word, and a shift or a mask widens each. So lanes loaded beside bfloat16
+# Two bfloat16s share a word, and a shift or a mask upcasts each. So lanes loaded beside bfloat16
 # data hold the even elements and then the odd ones, which saves a shuffle in and out.
 _EVEN_THEN_ODD = [*range(0, LANES, 2), *range(1, LANES, 2)]
 _INTERLEAVED = [_EVEN_THEN_ODD.index(lane) for lane in range(LANES)]
@@ -68,7 +71,7 @@ def _halves(builder: Any, value: Any) -> list[Any]:
     return [shuffle(builder, value, value, range(at, at + half)) for at in (0, half)]
 
 
-def _widen(builder: Any, stored: Any, format: int) -> Any:
+def _upcast(builder: Any, stored: Any, format: int) -> Any:
     if format == BFLOAT16:
         even, odd = builder.shl(stored, _PAIRS(16)), builder.and_(stored, _PAIRS(-0x10000))
         return builder.bitcast(shuffle(builder, even, odd, range(LANES)), _FLOATS)
@@ -77,7 +80,7 @@ def _widen(builder: Any, stored: Any, format: int) -> Any:
     return builder.fpext(stored, _FLOATS) if format == FLOAT16 else stored
 
 
-def _narrow(builder: Any, value: Any, format: int) -> Any:
+def _downcast(builder: Any, value: Any, format: int) -> Any:
     if format == BFLOAT16:
         # Round to nearest, ties to even. A NaN survives because its low bits are clear: see `load`.
         bits = builder.bitcast(value, _WORDS)
@@ -91,7 +94,7 @@ def _access(
     builder: Any, format: int, address: Any, index: Any, count: Any, stored: Any = None
 ) -> Any:
     """Read, or write `stored`. A part of a vector goes through the stack, to stay in bounds."""
-    itemsize = {FLOAT32: 4, INT8: 1}.get(format, 2)
+    itemsize = 1 if format == INT8 else ITEMSIZES[format]
     kind = _IN_MEMORY[format]
     base = builder.inttoptr(address, cgutils.voidptr_t)
     pointer = builder.gep(base, [builder.mul(index, index.type(itemsize))])
@@ -117,7 +120,7 @@ def load(typer: Any, format: Any, beside: Any, address: Any, index: Any, count: 
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         part = None if count == types.none else args[4]
-        value = _widen(builder, _access(builder, source, args[2], args[3], part), source)
+        value = _upcast(builder, _access(builder, source, args[2], args[3], part), source)
         if source != BFLOAT16 and order == BFLOAT16:
             is_nan = builder.fcmp_unordered("uno", value, value)
             value = builder.select(is_nan, _FLOATS(float("nan")), value)
@@ -136,29 +139,20 @@ def store(typer: Any, format: Any, address: Any, index: Any, count: Any, value: 
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         part = None if count == types.none else args[3]
-        _access(builder, target, args[1], args[2], part, _narrow(builder, args[4], target))
+        _access(builder, target, args[1], args[2], part, _downcast(builder, args[4], target))
 
     return types.void(format, types.int64, types.int64, count, vector), emit
 
 
-@intrinsic
-def splat(typer: Any, scalar: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _spread(builder, args[0])
-
-    return vector(types.float32), emit
+splat = lowered(vector, types.float32)(_spread)
 
 
 def _over_lanes(combine: Callable[[Any, Any, Any], Any]) -> Any:
-    @intrinsic
-    def apply(typer: Any, value: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            lanes = args[0]
-            while lanes.type.count > 1:
-                lanes = combine(builder, *_halves(builder, lanes))
-            return builder.extract_element(lanes, _I32(0))
-
-        return types.float32(vector), emit
+    @lowered(types.float32, vector)
+    def apply(builder: Any, lanes: Any) -> Any:
+        while lanes.type.count > 1:
+            lanes = combine(builder, *_halves(builder, lanes))
+        return builder.extract_element(lanes, _I32(0))
 
     return apply
 

@@ -61,6 +61,10 @@ class Document:
     path: Path
     content: dict[str, Any]
 
+    def source(self, key: str) -> Path:
+        """The file of a manifest's "kernel", or of its "reference"."""
+        return self.path.with_name(f"{self.content[key].partition(':')[0]}.py")
+
 
 def _read(path: Path, kind: str) -> dict[str, Any]:
     content = json.loads(path.read_bytes())

@@ -1,4 +1,4 @@
-"""Makes an op's public function, which sends each call down the shortest path that is right."""
+"""Makes an op's public function, which takes a fast path if it can, and else the slow one."""
 
 import sys
 import types
@@ -64,24 +64,22 @@ def is_traced(tensors: list[Tensor]) -> bool:
     )
 
 
-def is_watched(tensors: list[Tensor]) -> bool:
+def needs_dispatcher(tensors: list[Tensor]) -> bool:
     """As `is_traced`, or by a part of torch's dispatcher, which gives their memory its meaning."""
     return is_traced(tensors) or not all(map(is_readable, tensors))
 
 
-def general(op: Op, *args: Any) -> Any:
+def slow_path(op: Op, *args: Any) -> Any:
     args = tuple(map(_checked, op.signature.parameters.values(), args))
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    choice = current.get().choices.get(op.spec.name)
+    choice = current.get().choices.get(op.name)
     transformed = is_transformed()
     if not (transformed or is_traced(tensors)):
         return op.run(*args)
     if choice in (None, "reference"):
         return op.run_reference(*args)
     if transformed:
-        raise RuntimeError(
-            f"{op.spec.name}: only the reference runs under torch.func or forward AD"
-        )
+        raise RuntimeError(f"{op.name}: only the reference runs under torch.func or forward AD")
     return op.traceable(*args)
 
 
@@ -102,16 +100,16 @@ def {name}({parameters}):
     ):
         if {first}.is_cpu:
             try:
-                result = shortcut({arguments})
+                result = cpu_fast_path({arguments})
             except RuntimeError:  # It makes its output first, which a sparse input may not allow.
                 result = None
             if result is not None:
-                {count}
+                {count_cpu}
                 return result
-        elif {first}.is_cuda and (result := gpu_shortcut({arguments})) is not None:
-            {gpu_count}
+        elif {first}.is_cuda and (result := cuda_fast_path({arguments})) is not None:
+            {count_cuda}
             return result
-    return otherwise({parameters})
+    return fallback({parameters})
 """
 _IS_PLAIN = {
     Tensor: "type({0}) in _PLAIN",
@@ -127,14 +125,14 @@ _NEEDS_GRADIENT = {
 }
 
 
-def written_out(
-    op: Op, traceable: Callable[..., Any], otherwise: Callable[..., Any], at_site: bool = False
+def generate_entry(
+    op: Op, traceable: Callable[..., Any], fallback: Callable[..., Any], at_site: bool = False
 ) -> Any:
     """For the op's own parameters, so that the usual call is shortest.
 
-    `at_site` puts a `Site` before them, which is told of each call that takes the shortcut.
+    `at_site` puts a `CallSite` before them, which counts the calls that take a fast path.
     """
-    name, parameters = op.spec.name, op.signature.parameters
+    name, parameters = op.name, op.signature.parameters
     arguments = ", ".join(parameters)
 
     def tests(forms: dict[Any, str]) -> list[str]:
@@ -148,24 +146,24 @@ def written_out(
         parameters="site, " * at_site + arguments,
         traced="site.key, " * at_site + arguments,
         has_numpy=" or ".join(tests(_IS_NUMPY)) or "False",
-        are_plain=" and ".join(["site.is_plain"] * at_site + tests(_IS_PLAIN) + others),
+        are_plain=" and ".join(["site.has_fast_path"] * at_site + tests(_IS_PLAIN) + others),
         need_gradients=" or ".join(tests(_NEEDS_GRADIENT)),
         first=next(each for each, p in parameters.items() if p.annotation is Tensor),
-        count="site.shortcuts += 1" * at_site,
-        gpu_count="site.gpu_shortcuts += 1" * at_site,
+        count_cpu="site.cpu_calls += 1" * at_site,
+        count_cuda="site.cuda_calls += 1" * at_site,
     )
 
-    def find(which: str, *args: Any) -> Any:
-        names[which] = getattr(op, which)() or (lambda *args: None)
-        return names[which](*args)
+    def load_fast_path(device: str, *args: Any) -> Any:
+        names[f"{device}_fast_path"] = fast_path = op.fast_path(device) or (lambda *args: None)
+        return fast_path(*args)
 
     # A module of its own, which Dynamo imports by name to guard on these.
     home = f"{__name__}_{name}" + "_at_site" * at_site
     names = vars(sys.modules.setdefault(home, types.ModuleType(home)))
     names |= {key: value for key, value in globals().items() if not key.startswith("__")}
-    names |= {"traceable": traceable, "otherwise": otherwise}
-    names["outside_the_graph"] = torch._disable_dynamo(lambda *args: otherwise(*args))
-    names |= {which: partial(find, which) for which in ("shortcut", "gpu_shortcut")}
+    names |= {"traceable": traceable, "fallback": fallback}
+    names["outside_the_graph"] = torch._disable_dynamo(lambda *args: fallback(*args))
+    names |= {f"{device}_fast_path": partial(load_fast_path, device) for device in ("cpu", "cuda")}
     names |= {"scope": current.get, "DEFAULT": DEFAULT, "is_dynamo_compiling": is_dynamo_compiling}
     exec(compile(source, f"<string> layerops.{name}", "exec"), names)
     names[name].__defaults__ = op.spec.reference.__defaults__
@@ -173,6 +171,6 @@ def written_out(
 
 
 def public_function(op: Op) -> Callable[..., Any]:
-    call: Any = wraps(op.spec.reference)(written_out(op, op.traceable, partial(general, op)))
+    call: Any = wraps(op.spec.reference)(generate_entry(op, op.traceable, partial(slow_path, op)))
     call.__module__ = "layerops"  # Where pickle finds it.
     return call

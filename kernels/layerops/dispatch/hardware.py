@@ -1,4 +1,4 @@
-"""What a device is, and whether a check on one GPU speaks for another."""
+"""What a device is, and whether a check on one GPU holds for another."""
 
 import platform
 from functools import cache
@@ -36,7 +36,7 @@ def chip_of(device: torch.device) -> dict[str, Any]:
     }
 
 
-def speaks_for(checked: dict[str, Any], device: torch.device) -> bool:
+def is_compatible(checked: dict[str, Any], device: torch.device) -> bool:
     """For NVIDIA, a chip that is no older and no smaller. AMD's differ even in their warp size."""
     chip = chip_of(device)
     if checked["family"] != chip["family"]:

@@ -3,10 +3,10 @@
 import difflib
 import importlib
 import pkgutil
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import layerops.ops
-from layerops.collectives import names as collective
 from layerops.dispatch import scope
 from layerops.dispatch.op import Op
 
@@ -16,17 +16,19 @@ OPS = {
     if folder.ispkg
     for spec in importlib.import_module(f"{folder.name}.spec").SPECS
 }
+# Each collective adds its name, with a function that does what `Op.require` does.
+COLLECTIVES: dict[str, Callable[[str], None]] = {}
 
 
 def find(name: str) -> Op:
     if name in OPS:
         return OPS[name]
-    if name == collective.NAME:
+    if name in COLLECTIVES:
         raise ValueError(f"{name} is a collective, and this needs an op that runs in one process")
-    known = sorted([*OPS, collective.NAME])
+    known = sorted([*OPS, *COLLECTIVES])
     close = difflib.get_close_matches(name.lower(), known, n=1)
-    mend = f"did you mean {close[0]!r}?" if close else f"the ops are {', '.join(known)}"
-    raise ValueError(f"unknown op {name!r}; {mend}")
+    hint = f"did you mean {close[0]!r}?" if close else f"the ops are {', '.join(known)}"
+    raise ValueError(f"unknown op {name!r}; {hint}")
 
 
 def use(**choices: scope.Choice) -> AbstractContextManager[None]:
@@ -36,7 +38,7 @@ def use(**choices: scope.Choice) -> AbstractContextManager[None]:
     `all_reduce` has "reference", "backend", "one_shot", "two_shot" and "symmetric".
     """
     for name, choice in choices.items():
-        require = collective.require if name == collective.NAME else find(name).require
+        require = COLLECTIVES.get(name) or find(name).require
         if isinstance(choice, str):
             require(choice)
         elif choice is not None and not callable(choice):

@@ -11,8 +11,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 from triton.runtime import driver
 
-from layerops.dispatch.tuned import building
 from layerops.gpu.caching import checked_cache
+from layerops.logs import building
 
 _MOST_REMEMBERED = 4096
 _remembered: dict[tuple[Any, ...], Callable[..., None]] = {}

@@ -1,4 +1,4 @@
-"""Which ops are on, and in which layers: vLLM's `custom_ops` grammar, with places added."""
+"""Which ops are on, and in which layers: vLLM's `custom_ops` grammar, with layers added."""
 
 import difflib
 import re
@@ -27,7 +27,7 @@ _OPS_BY_NAME = {name: (name,) for name in OPS} | {
 
 
 @dataclass(frozen=True)
-class Place:
+class LayerId:
     """An op that a layer computes."""
 
     layer: str
@@ -42,12 +42,9 @@ class Place:
 def _unknown(what: str, word: str, known: Iterable[str]) -> ValueError:
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.5)
-    mend = f"did you mean {by_lower[close[0]]!r}?" if close else f"it has {_few(by_lower.values())}"
-    return ValueError(f"unknown {what} {word!r}; {mend}")
-
-
-def _few(names: Iterable[str]) -> str:
-    return ", ".join(list(names)[:30])
+    some = ", ".join([*by_lower.values()][:30])
+    hint = f"did you mean {by_lower[close[0]]!r}?" if close else f"it has {some}"
+    return ValueError(f"unknown {what} {word!r}; {hint}")
 
 
 @dataclass(frozen=True)
@@ -58,46 +55,47 @@ class Pattern:
     where: str
 
     @classmethod
-    def parse(cls, text: str, places: list[Place]) -> "Pattern":
+    def parse(cls, text: str, layer_ids: list[LayerId]) -> "Pattern":
         name, at, where = text.partition("@")
-        known = [*_OPS_BY_NAME, *(place.kind for place in places)]
-        is_layer = name not in known and any(name in place.layer.split(".") for place in places)
+        known = [*_OPS_BY_NAME, *(layer_id.kind for layer_id in layer_ids)]
+        parts = {part for each in layer_ids for part in each.layer.split(".")}
+        is_layer = name not in known and name in parts
         if not at and (is_layer or "." in name or name[:1].isdigit()):
             name, where = "", name
         if not (where if at else name or where):
             raise ValueError(f"{text!r} lacks a name: write as in rms_norm, or rms_norm@layers.3")
         if name and name not in known:
             raise _unknown("op", name, known)
-        if where and not any(cls("", where).matches(place) for place in places):
-            raise _unknown("layer", where, (place.layer for place in places))
+        if where and not any(cls("", where).matches(layer_id) for layer_id in layer_ids):
+            raise _unknown("layer", where, (layer_id.layer for layer_id in layer_ids))
         return cls(name, where)
 
     @property
-    def subject(self) -> tuple[str, ...]:
+    def subject(self) -> tuple[tuple[str, ...], str]:
         """Equal for an op's name and its class's."""
-        return _OPS_BY_NAME.get(self.name, (self.name,))
+        return _OPS_BY_NAME.get(self.name, (self.name,)), self.where
 
     @property
     def rank(self) -> int:
         """The narrower of two patterns wins."""
         return 2 * bool(self.where) + bool(self.name)
 
-    def takes_a_kernel(self, place: Place) -> bool:
+    def takes_a_kernel(self, layer_id: LayerId) -> bool:
         """A switch may cover two ops, but a kernel for one is wrong for the other."""
-        return self.matches(place) and (self.name not in OPS or self.name == place.op)
+        return self.matches(layer_id) and (self.name not in OPS or self.name == layer_id.op)
 
-    def matches(self, place: Place) -> bool:
+    def matches(self, layer_id: LayerId) -> bool:
         ops = _OPS_BY_NAME.get(self.name)
-        if self.name and not (place.op in ops if ops else place.kind == self.name):
+        if self.name and not (layer_id.op in ops if ops else layer_id.kind == self.name):
             return False
         if span := re.fullmatch(r"(\d+)(?:-(\d+))?", self.where):
-            number = next((int(part) for part in place.layer.split(".") if part.isdigit()), -1)
+            number = next((int(part) for part in layer_id.layer.split(".") if part.isdigit()), -1)
             return int(span[1]) <= number <= int(span[2] or span[1])
-        return fnmatchcase(f".{place.layer}.", f"*.{self.where}.*") if self.where else True
+        return fnmatchcase(f".{layer_id.layer}.", f"*.{self.where}.*") if self.where else True
 
 
 class Selection:
-    def __init__(self, entries: str | Iterable[str] | None, places: list[Place]) -> None:
+    def __init__(self, entries: str | Iterable[str] | None, layer_ids: list[LayerId]) -> None:
         text = entries if isinstance(entries, str) else " ".join(entries or ())
         words = dict.fromkeys(text.replace(",", " ").split())
         if all(base in words for base in _BASES):
@@ -108,18 +106,15 @@ class Selection:
         for word in (word for word in words if word not in _BASES):
             if word[0] not in "+-":
                 raise ValueError(f"{word!r} is not 'all' or 'none'; write +{word} or -{word}")
-            pattern, is_on = Pattern.parse(word[1:], places), word[0] == "+"
+            pattern, is_on = Pattern.parse(word[1:], layer_ids), word[0] == "+"
             for other, sign in self._signs.items():
-                if (other.subject, other.where) == (
-                    pattern.subject,
-                    pattern.where,
-                ) and sign != is_on:
-                    raise ValueError(f"{word[1:]} is turned both on and off")
+                if other.subject == pattern.subject and sign != is_on:
+                    raise ValueError(f"{word[1:]} is rotated both on and off")
             self._signs[pattern] = is_on
             if is_on:
                 self.asked_for[word] = pattern
 
-    def is_on(self, place: Place) -> bool:
+    def is_on(self, layer_id: LayerId) -> bool:
         """Between patterns that are as narrow, off wins."""
-        votes = [(p.rank, not is_on) for p, is_on in self._signs.items() if p.matches(place)]
+        votes = [(p.rank, not is_on) for p, is_on in self._signs.items() if p.matches(layer_id)]
         return not max(votes)[1] if votes else self._is_on_by_default

@@ -13,24 +13,24 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.custom_op import CustomOp, op_registry_oot
 from vllm.model_executor.layers import activation, layernorm, rotary_embedding
 
+from layerops.dispatch.call_site import CallSite
 from layerops.dispatch.op import Op
 from layerops.dispatch.registry import OPS
-from layerops.dispatch.sites import Site
 from layerops.integrations.vllm_config import NAME, fusions, why_off
 
 _log = logging.getLogger("vllm.layerops")
 
 
-class _Site(Site):
+class _LoggedSite(CallSite):
     """It says that it runs once it has run, so no cache or fusion can make the log untrue."""
 
     def __init__(self, op: Op) -> None:
-        super().__init__("vllm", op, None, _Site._run_first, set())
+        super().__init__("vllm", op, None, _LoggedSite._run_first, set())
 
-    def _run_first(self: Site, *args: Any) -> Any:
+    def _run_first(self: CallSite, *args: Any) -> Any:
         result = self.run(*args)
         self.call = self.run
-        _log.info("layerops runs %s, first as %s", self.op.spec.name, ", ".join(self.calls))
+        _log.info("layerops runs %s, first as %s", self.op.name, ", ".join(self.calls))
         return result
 
     def in_graph(self, *args: Any) -> Any:
@@ -42,7 +42,7 @@ class _Site(Site):
 
 
 # One for each op, since vLLM's cache of compiled graphs holds their keys.
-_SITES = {name: _Site(op) for name, op in OPS.items()}
+_SITES = {name: _LoggedSite(op) for name, op in OPS.items()}
 
 
 def calls() -> Counter[tuple[str, str]]:
@@ -87,8 +87,8 @@ def _rotary(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = N
     heads = [x.reshape(positions.shape[0], -1, layer.head_size) for x in given]
     if key is None:  # The op needs one.
         heads.append(heads[0][:, :1])
-    turned = _SITES["rotary_embedding"](positions, *heads, cache, layer.is_neox_style)
-    for x, result in zip(given, turned):
+    rotated = _SITES["rotary_embedding"](positions, *heads, cache, layer.is_neox_style)
+    for x, result in zip(given, rotated):
         x.copy_(result.reshape(x.shape))
     return query, key
 
@@ -134,7 +134,7 @@ def _provide_norms() -> None:
 
 
 @cache
-def _say_left(layer: str, reason: str) -> None:
+def _log_fallback(layer: str, reason: str) -> None:
     _log.info("layerops leaves %s to vLLM: %s", layer, reason)
 
 
@@ -159,15 +159,15 @@ def _subclass(original: Any, ours: Callable[..., Any]) -> Any:
             known = compilation.enabled_custom_ops if is_ours() else compilation.disabled_custom_ops
             known.update({NAME, *names} - {op})
             if reason := why_off(config, names):
-                _say_left(title, reason)
+                _log_fallback(title, reason)
             elif not (passes := " and ".join(fusions(config, op))):
                 self._forward_stock = stock
                 return self.forward_layerops
             elif original is layernorm.RMSNorm:
                 _provide_norms()
-                _say_left(title, f"only the calls that {passes} can fuse")
+                _log_fallback(title, f"only the calls that {passes} can fuse")
             else:
-                _say_left(title, f"{passes} would not fuse ours; see pass_config")
+                _log_fallback(title, f"{passes} would not fuse ours; see pass_config")
             return stock
 
         def forward_layerops(self, *args: Any, **named: Any) -> Any:
@@ -207,7 +207,7 @@ def swap_in() -> None:
     rotaries = _differ_only_in_their_angles(rotary_embedding.RotaryEmbedding)
     for original, ours in (_LAYERS | dict.fromkeys(rotaries, _rotary)).items():
         if original.__name__ in op_registry_oot:
-            _say_left(original.__name__, "another plugin has replaced it")
+            _log_fallback(original.__name__, "another plugin has replaced it")
         else:
             layer = CustomOp.register_oot(_subclass(original, ours), name=original.__name__)
             layer.name = original.name  # Registering renames it, and vLLM's switch would miss it.

@@ -11,10 +11,10 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from layerops.dispatch.call_site import SITES, CallSite
 from layerops.dispatch.library import without_gradients
-from layerops.dispatch.sites import SITES, Site
-from layerops.integrations.transformers.probing import Match
-from layerops.integrations.transformers.rebinding import global_of
+from layerops.integrations.transformers.overrides import global_of
+from layerops.integrations.transformers.probes import Match
 from layerops.ops.attention.spec import visible
 
 _SDPA = "transformers.integrations.sdpa_attention"
@@ -24,7 +24,7 @@ _HARMLESS |= {"scaling", "output_hidden_states", "return_dict", "logits_to_keep"
 _MASKED = "a mask: padding, a window or a static cache"
 
 
-def obstacle(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str | None:
+def unsupported_reason(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str | None:
     for name, value in options.items():
         if name not in _HARMLESS and value is not None and (isinstance(value, Tensor) or value):
             return name
@@ -36,7 +36,7 @@ def obstacle(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> str | 
 
 
 def _attend(
-    site: Site,
+    site: CallSite,
     own: Any,
     layer: Module,
     q: Tensor,
@@ -45,7 +45,7 @@ def _attend(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, Any]:
-    reason = obstacle(q, k, v, options)
+    reason = unsupported_reason(q, k, v, options)
     if getattr(own, "__module__", None) != _SDPA:
         reason = 'attn_implementation is not "sdpa"'
     if reason is None:
@@ -59,7 +59,7 @@ def _attend(
         elif is_dynamo_compiling() and q.is_cpu and not torch.is_grad_enabled():
             return _by_mask(site.key, q, k, v, attention_mask, scale), None
     result, weights = own(layer, q, k, v, attention_mask, **options)
-    return site.left(reason or _MASKED, result), weights
+    return site.record_fallback(reason or _MASKED, result), weights
 
 
 def _attend_by_mask(
@@ -73,7 +73,7 @@ def _attend_by_mask(
         result = SITES[site].call(q, k, v, True, scale)
     else:
         result = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-        SITES[site].left(_MASKED, result)
+        SITES[site].record_fallback(_MASKED, result)
     return result.transpose(1, 2).contiguous()
 
 
@@ -88,7 +88,7 @@ _by_mask = without_gradients(
 class _Interfaces:
     """Stands for ALL_ATTENTION_FUNCTIONS in one layer."""
 
-    def __init__(self, interfaces: Any, site: Site) -> None:
+    def __init__(self, interfaces: Any, site: CallSite) -> None:
         self._interfaces, self._site = interfaces, site
 
     def get_interface(self, *args: Any, **named: Any) -> Callable[..., Any]:

@@ -13,16 +13,16 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from layerops.dispatch import scope
-from layerops.dispatch.entry import is_transformed, is_watched
+from layerops.dispatch.call_site import CallSite
+from layerops.dispatch.entry import is_transformed, needs_dispatcher
 from layerops.dispatch.registry import OPS
-from layerops.dispatch.sites import Site
-from layerops.integrations.transformers.probing import (
-    Left,
+from layerops.integrations.transformers.probes import (
     Match,
-    agree,
+    NotPatchable,
     inputs,
-    noise,
-    stand_in,
+    mocked_forward,
+    outputs_match,
+    randn,
     takes_one_tensor,
 )
 
@@ -31,7 +31,9 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _PROBE_WIDTH = 64
 
 
-def _forward(site: Site, swapped: Callable[[Any, Tensor], Tensor | str]) -> Callable[..., Tensor]:
+def _forward(
+    site: CallSite, swapped: Callable[[Any, Tensor], Tensor | str]
+) -> Callable[..., Tensor]:
     """`swapped(layer, x)` gives the result, or the reason to run the layer's own code."""
 
     def forward(self: Any, *args: Any, **named: Any) -> Tensor:
@@ -40,7 +42,7 @@ def _forward(site: Site, swapped: Callable[[Any, Tensor], Tensor | str]) -> Call
         else:
             result = swapped(self, *args, *named.values())
         if isinstance(result, str):
-            return site.left(result, type(self).forward(self, *args, **named))
+            return site.record_fallback(result, type(self).forward(self, *args, **named))
         return result
 
     forward.site = site  # type: ignore[attr-defined]
@@ -55,9 +57,9 @@ def linear(module: Module) -> Match | None:
     if type(module).forward is nn.Linear.forward:
         return _match("linear", lambda site, layer, x: site.call(x, layer.weight, layer.bias))
     if type(module).__name__ == "Conv1D":
-        raise Left("its weight is stored transposed")
+        raise NotPatchable("its weight is stored transposed")
     if isinstance(module, nn.Linear):
-        raise Left("it is a linear layer with a forward of its own")
+        raise NotPatchable("it is a linear layer with a forward of its own")
     return None
 
 
@@ -74,14 +76,14 @@ def norm(module: Module) -> Match | None:
     weight, bias = (getattr(module, name, None) for name in ("weight", "bias"))
     eps_at = eps_name(module)
     if not (isinstance(weight, Tensor) and weight.ndim == 1 and eps_at):
-        raise Left("it lacks a weight for each column, or an eps")
+        raise NotPatchable("it lacks a weight for each column, or an eps")
     if module._buffers or not takes_one_tensor(module):
-        raise Left("it takes more than an input and its weights")
+        raise NotPatchable("it takes more than an input and its weights")
     parts = ("weight", "bias") if isinstance(bias, Tensor) else ("weight",)
-    made = {name: noise(len(weight), seed=seed + 1) for seed, name in enumerate(parts)}
-    theirs, eps = stand_in(module, **made), getattr(module, eps_at)
+    made = {name: randn(len(weight), seed=seed + 1) for seed, name in enumerate(parts)}
+    theirs, eps = mocked_forward(module, **made), getattr(module, eps_at)
 
-    def swapped(site: Site, layer: Any, x: Tensor) -> Tensor | str:
+    def swapped(site: CallSite, layer: Any, x: Tensor) -> Tensor | str:
         weight, eps = layer.weight, getattr(layer, eps_at)
         if weight.dtype != x.dtype:  # Models differ in the dtype that they then give.
             return "mixed dtypes"
@@ -92,17 +94,17 @@ def norm(module: Module) -> Match | None:
     for op in ("layer_norm",) if len(parts) == 2 else ("rms_norm", "gemma_rms_norm"):
         ours = OPS[op].spec.reference
         if all(
-            agree(partial(theirs, x), partial(ours, x, *made.values(), eps))
+            outputs_match(partial(theirs, x), partial(ours, x, *made.values(), eps))
             for x in inputs(len(weight))
         ):
             return _match(op, swapped)
-    raise Left("it computes none of our norms")
+    raise NotPatchable("it computes none of our norms")
 
 
 def _computed(theirs: Callable[[Tensor], Any], ops: tuple[str, ...]) -> str | None:
     for op in ops:
         ours = OPS[op].spec.reference
-        if all(agree(partial(theirs, x), partial(ours, x)) for x in inputs(_PROBE_WIDTH)):
+        if all(outputs_match(partial(theirs, x), partial(ours, x)) for x in inputs(_PROBE_WIDTH)):
             return op
     return None
 
@@ -116,11 +118,11 @@ def activation(module: Module) -> Match | None:
     if not _is_activation(module):
         return None
     if getattr(module, "inplace", False):
-        raise Left("it works in place")
+        raise NotPatchable("it works in place")
     tanh_form = "gelu_fast" if "Fast" in type(module).__name__ else "gelu_new"  # One function.
-    if op := _computed(stand_in(module), (tanh_form, "quick_gelu")):
+    if op := _computed(mocked_forward(module), (tanh_form, "quick_gelu")):
         return _match(op, lambda site, layer, x: site.call(x))
-    raise Left("it computes none of our activations")
+    raise NotPatchable("it computes none of our activations")
 
 
 def activation_name(mlp: Module) -> str:
@@ -133,28 +135,29 @@ def _has_hooks(module: Module) -> bool:
 
 @cache
 def _pair_kernel() -> Callable[..., Tensor | None] | None:
-    return OPS["linear"].shortcut() and OPS["linear"].tuned("numba", "try_linear_pair")
+    op = OPS["linear"]
+    return op.fast_path("cpu") and op.kernels["numba"].export("try_linear_pair")
 
 
 def _in_one_output(gate: Any, up: Any, x: Tensor) -> Tensor | None:
     """Both projections by the CPU kernel, if calling each layer would come to just that."""
     first, second = (getattr(layer.forward, "site", None) for layer in (gate, up))
-    if not (first and second and first.is_plain and second.is_plain and x.is_cpu):
+    if not (first and second and first.has_fast_path and second.has_fast_path and x.is_cpu):
         return None
-    if (
-        first.around
-        or _has_hooks(gate)
-        or _has_hooks(up)
-        or scope.current.get() is not scope.DEFAULT
-    ):
+    if first.hook or _has_hooks(gate) or _has_hooks(up) or scope.current.get() is not scope.DEFAULT:
         return None
     tensors = [x, gate.weight, up.weight]
-    if gate.bias is not None or up.bias is not None or is_watched(tensors) or is_transformed():
+    if (
+        gate.bias is not None
+        or up.bias is not None
+        or needs_dispatcher(tensors)
+        or is_transformed()
+    ):
         return None
     if (kernel := _pair_kernel()) is None or (both := kernel(*tensors)) is None:
         return None
-    first.shortcuts += 1
-    second.shortcuts += 1
+    first.cpu_calls += 1
+    second.cpu_calls += 1
     return both
 
 
@@ -162,15 +165,15 @@ def gated_mlp(module: Module) -> Match | None:
     if not all(name in module._modules for name in _PROJECTIONS):
         return None
     if len(module._modules) != 4 or not takes_one_tensor(module):
-        raise Left("it has more parts than a gated MLP")
+        raise NotPatchable("it has more parts than a gated MLP")
     name = activation_name(module)
     if not _is_activation(inner := module.get_submodule(name)):
-        raise Left("its activation is none of ours")
+        raise NotPatchable("its activation is none of ours")
     half = _PROBE_WIDTH // 2
     parts = {"gate_proj": lambda x: x[..., :half].clone(), "up_proj": lambda x: x[..., half:]}
-    theirs = stand_in(module, **parts, down_proj=torch.neg, **{name: stand_in(inner)})
+    theirs = mocked_forward(module, **parts, down_proj=torch.neg, **{name: mocked_forward(inner)})
 
-    def swapped(site: Site, layer: Any, x: Tensor) -> Tensor | str:
+    def swapped(site: CallSite, layer: Any, x: Tensor) -> Tensor | str:
         if _has_hooks(getattr(layer, name)):
             return "a hook on its activation"
         gate, up = layer.gate_proj, layer.up_proj
@@ -180,4 +183,4 @@ def gated_mlp(module: Module) -> Match | None:
 
     if op := _computed(lambda x: -theirs(x), ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")):
         return _match(op, swapped)
-    raise Left("it computes none of our gated activations")
+    raise NotPatchable("it computes none of our gated activations")

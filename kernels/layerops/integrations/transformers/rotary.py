@@ -1,4 +1,4 @@
-"""The three ways in which models call rotary embedding, each turned into a call of the op."""
+"""The three ways in which models call rotary embedding, each rotated into a call of the op."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from layerops.dispatch.call_site import CallSite
 from layerops.dispatch.registry import OPS
-from layerops.dispatch.sites import Site
-from layerops.integrations.transformers.probing import Left, Match, agree, noise
-from layerops.integrations.transformers.rebinding import global_of
+from layerops.integrations.transformers.overrides import global_of
+from layerops.integrations.transformers.probes import Match, NotPatchable, outputs_match, randn
 
 Function = Callable[..., Any]
 _NAMES = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_vision", "apply_multimodal_rotary_pos_emb")
@@ -33,8 +33,8 @@ def _by_batch(op: Function, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> A
     if length == 1:  # When decoding, each view costs as much as the kernel.
         q, k = op(positions, q.squeeze(2), k.squeeze(2), cache, True)
         return q.unsqueeze(2), k.unsqueeze(2)
-    turned = op(positions, *(x.transpose(1, 2).flatten(0, 1) for x in (q, k)), cache, True)
-    return tuple(x.unflatten(0, (batch, length)).transpose(1, 2) for x in turned)
+    rotated = op(positions, *(x.transpose(1, 2).flatten(0, 1) for x in (q, k)), cache, True)
+    return tuple(x.unflatten(0, (batch, length)).transpose(1, 2) for x in rotated)
 
 
 def _by_token(op: Function, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
@@ -55,7 +55,7 @@ def _twice(half: Tensor) -> Tensor:
 
 
 def _probes() -> dict[Function, tuple[Tensor, ...]]:
-    q, k, angles = noise(2, 6, 5, 8), noise(2, 3, 5, 8, seed=1), noise(2, 5, 4, seed=2)
+    q, k, angles = randn(2, 6, 5, 8), randn(2, 3, 5, 8, seed=1), randn(2, 5, 4, seed=2)
     cos, sin = angles.cos(), angles.sin()
     tokens = (x[0].transpose(0, 1) for x in (q, k))
     return {
@@ -82,7 +82,7 @@ def halves_repeat(cos: Tensor, sin: Tensor) -> Tensor:
     return torch.eq(*torch.stack((cos, sin)).chunk(2, -1)).all()
 
 
-def _replacement(form: Function, own: Function, site: Site) -> Function:
+def _replacement(form: Function, own: Function, site: CallSite) -> Function:
     # The function cannot show how the model lays out its angles. The first call does, if it has a
     # position other than zero; a model that starts with one token is asked again later.
     repeats: bool | None = True if form is _interleaved else None
@@ -105,15 +105,17 @@ def _replacement(form: Function, own: Function, site: Site) -> Function:
             return form(site.call, *args)
         result = own(*args, **named)
         if isinstance(result, Tensor):
-            return site.left("another layout", result)
-        return site.left("another layout", result[0]), *result[1:]
+            return site.record_fallback("another layout", result)
+        return site.record_fallback("another layout", result[0]), *result[1:]
 
     return apply_rotary
 
 
 def _form_of(own: Function) -> Function | None:
     for form, args in _probes().items():
-        if agree(partial(own, *args), partial(form, OPS["rotary_embedding"].spec.reference, *args)):
+        if outputs_match(
+            partial(own, *args), partial(form, OPS["rotary_embedding"].spec.reference, *args)
+        ):
             return form
     return None
 
@@ -127,5 +129,5 @@ def find(module: Module) -> Match | None:
         if own := global_of(module, name):
             if form := _form_of(own):
                 return Match("rotary_embedding", partial(_replacement, form, own), name)
-            raise Left("its rotary embedding is not one that the op computes")
+            raise NotPatchable("its rotary embedding is not one that the op computes")
     return None

@@ -8,13 +8,13 @@ from typing import Any
 from numba import int64, types
 from torch import Tensor, empty_like
 
-from layerops.cpu.compiling import Variants, compile_entry, inlined, variant
 from layerops.cpu.functions import exp2, normal_tail
+from layerops.cpu.jit import Variants, compile_entry, inlined, variant
 from layerops.cpu.outputs import halved
 from layerops.cpu.pointers import read
 from layerops.cpu.tensors import is_packed, rows_of
 from layerops.cpu.threads import for_rows, prepare_output
-from layerops.cpu.vectors import FLOAT32, LANES, at_least, at_most, load, store
+from layerops.cpu.vectors import ITEMSIZES, LANES, at_least, at_most, load, store
 
 _SILU, _QUICK_GELU, _TANH_GELU, _EXACT_GELU = range(4)
 _LOG2_E = math.log2(math.e)
@@ -45,7 +45,7 @@ def _write(FORMULA: int, GATED: bool, X: int, row: Any, at: int, count: int | No
 
 
 def _define(FORMULA: int, GATED: bool, X: int, _: int) -> Callable[[int, int, int], None]:
-    itemsize = 4 if X == FLOAT32 else 2
+    itemsize = ITEMSIZES[X]
 
     def activate_pieces(first: int, end: int, arguments: int) -> None:
         out, x, width, stride, pieces = read(arguments, _ARGUMENTS)
@@ -63,6 +63,7 @@ def _define(FORMULA: int, GATED: bool, X: int, _: int) -> Callable[[int, int, in
     return activate_pieces
 
 
+@compile_entry
 def _launch(table: int, halves: int, out_id: int, x_id: int) -> bool:
     out, x = rows_of(out_id), rows_of(x_id)
     kernel = variant(table, x.format, x.format)
@@ -79,9 +80,6 @@ def _launch(table: int, halves: int, out_id: int, x_id: int) -> bool:
     return True
 
 
-_launch_compiled = compile_entry(_launch, *[int64] * 4)
-
-
 def _functions(formula: int, is_gated: bool) -> tuple[Callable[..., Any], ...]:
     """The op; its attempt, which gives None unless the argument is valid and ready; its launch."""
     kernels = Variants(f"formula{formula}_{is_gated:d}_", partial(_define, formula, is_gated))
@@ -89,11 +87,11 @@ def _functions(formula: int, is_gated: bool) -> tuple[Callable[..., Any], ...]:
 
     def try_plain(x: Tensor) -> Tensor | None:
         out = empty_like(x)
-        return out if _launch_compiled(table, 1, out._cdata, x._cdata) else None
+        return out if _launch(table, 1, out._cdata, x._cdata) else None
 
     def try_gated(x: Tensor) -> Tensor | None:
         out = x.new_empty_strided(*halved(x.shape))
-        return out if _launch_compiled(table, 2, out._cdata, x._cdata) else None
+        return out if _launch(table, 2, out._cdata, x._cdata) else None
 
     def run(x: Tensor) -> Tensor:
         if x.numel() == 0:
@@ -101,7 +99,7 @@ def _functions(formula: int, is_gated: bool) -> tuple[Callable[..., Any], ...]:
         return kernels.run(attempt, x, x, x)
 
     attempt = try_gated if is_gated else try_plain
-    return run, attempt, partial(_launch_compiled, table, 1 + is_gated)
+    return run, attempt, partial(_launch, table, 1 + is_gated)
 
 
 silu_and_mul, try_silu_and_mul, into_silu_and_mul = _functions(_SILU, True)

@@ -12,27 +12,19 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from numba import boolean, float32, float64, int64, types
+from numba import float32, float64, int64, types
 from numba.extending import register_jitable
 from torch import Tensor
 
-from layerops.cpu.compiling import Variants, compile_entry, inlined, variant
+from layerops.cpu.features import ANY_ROWS, has_matrix_kernels
 from layerops.cpu.functions import exp2
+from layerops.cpu.gemm import add_weighted_rows, dot_products, floats, upcast_bytes, upcast_row
+from layerops.cpu.jit import Variants, compile_entry, inlined, variant
 from layerops.cpu.outputs import Layout, packed
 from layerops.cpu.pointers import LINE, free, heap_space, read, stack_space, write
-from layerops.cpu.products import add_mixes, floats, products, widen_row, widened_bytes
 from layerops.cpu.tensors import INT32, geometry_of, have_one_shape, size_of, stride_of
 from layerops.cpu.threads import for_rows
-from layerops.cpu.units import ANY_ROWS, has_matrix_kernels
-from layerops.cpu.vectors import (
-    FLOAT32,
-    LANES,
-    at_least,
-    largest,
-    splat,
-    store,
-    total,
-)
+from layerops.cpu.vectors import FLOAT32, ITEMSIZES, LANES, at_least, largest, splat, store, total
 
 Heads = namedtuple("Heads", ["address", "batch_stride", "head_stride", "stride"])
 # A key head has `rows` queries, in `blocks`; each meets the keys in `spans` of length `span`.
@@ -83,7 +75,7 @@ def _attend(
     X: int, task: int, wide: int, states: int, q: Heads, k: Heads, v: Heads, how: Any
 ) -> None:
     plan, scale = how
-    scores, stride = stack_space(_SCORES_BYTES), widened_bytes(plan.size)
+    scores, stride = stack_space(_SCORES_BYTES), upcast_bytes(plan.size)
     rest, span = divmod(task, plan.spans)
     pair, block = divmod(rest, plan.blocks)
     # Early and late blocks alternate, so that each thread gets its share of a causal triangle.
@@ -96,7 +88,7 @@ def _attend(
     for row in range(height):
         query, head = divmod(top + row, plan.group)
         source = _head(q, batch, kv_head * plan.group + head) + query * q.stride
-        widen_row(X, wide + row * stride, source, plan.size)
+        upcast_row(X, wide + row * stride, source, plan.size)
         for at in range(0, plan.size, LANES):
             store(FLOAT32, states + row * stride, at, None, splat(0))
         write(states + (row + 1) * stride - LINE, _LOWEST)
@@ -108,27 +100,21 @@ def _attend(
         values = _head(v, batch, kv_head) + start * v.stride
         for at in range(0, count, LANES):
             panel = (keys + at * k.stride, k.stride, min(LANES, count - at))
-            products(
-                X,
-                (scores + 4 * at, _SCORES_STRIDE),
-                (wide, stride, height),
-                panel,
-                plan.size,
-                False,
-            )
+            sums = (scores + 4 * at, _SCORES_STRIDE)
+            dot_products(X, sums, (wide, stride, height), panel, plan.size, False)
         for row in range(height):
             visible = (top + row) // plan.group + plan.offset - start
             state = states + row * stride
             _weigh(scores + row * _SCORES_STRIDE, count, visible, scale, state, stride - LINE)
         for at in range(0, plan.size, LANES):
-            columns = (values + at * (4 if X == FLOAT32 else 2), v.stride, count)
+            columns = (values + at * ITEMSIZES[X], v.stride, count)
             weights = (scores, _SCORES_STRIDE, height)
-            add_mixes(X, (states + 4 * at, stride), weights, columns, plan.size - at, 1.0)
+            add_weighted_rows(X, (states + 4 * at, stride), weights, columns, plan.size - at, 1.0)
 
 
 @inlined
 def _merge(X: int, index: int, out: int, states: int, plan: Plan) -> None:
-    stride = widened_bytes(plan.size)
+    stride = upcast_bytes(plan.size)
     pair, row = divmod(index, plan.rows)
     query, head = divmod(row, plan.group)
     first, step = states + (pair * plan.spans * plan.rows + row) * stride, plan.rows * stride
@@ -165,6 +151,7 @@ def _heads_of(tensor: Any) -> Heads:
     return Heads(tensor.address, stride_of(tensor, 0), stride_of(tensor, 1), stride_of(tensor, 2))
 
 
+@compile_entry
 def _launch(
     table: int,
     most_queries: int,
@@ -195,7 +182,7 @@ def _launch(
     span = _CHUNK * ((chunks - 1) // max(1, _TASKS // (pairs * blocks)) + 1)
     spans, offset = (keys - 1) // span + 1, keys - queries + 1 if causal else keys
     plan = Plan(kv_heads, group, queries, keys, size, rows, blocks, spans, span, offset)
-    space = pairs * spans * rows * widened_bytes(size)
+    space = pairs * spans * rows * upcast_bytes(size)
     wide = heap_space(2 * space)
     shared = (geometry_of(out_id).address, wide, wide + space)
     tensors = (_heads_of(q), _heads_of(k), _heads_of(v), plan, scale)
@@ -207,7 +194,6 @@ def _launch(
 
 
 _KERNELS = Variants("attention", _define)
-_launch_compiled = compile_entry(_launch, *[int64] * 6, boolean, float64)
 
 
 @lru_cache(maxsize=1024)
@@ -227,7 +213,7 @@ def try_attention(
     layout, limit = _layout_and_limit(q.shape, q.dtype)
     out, most_queries = q.new_empty_strided(*layout), most_queries or limit
     tensors = out._cdata, q._cdata, k._cdata, v._cdata
-    return out if _launch_compiled(_KERNELS.table, most_queries, *tensors, causal, scale) else None
+    return out if _launch(_KERNELS.table, most_queries, *tensors, causal, scale) else None
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
@@ -236,4 +222,4 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Te
     return _KERNELS.run(try_attention, q, q, q, k, v, bool(causal), float(scale), ANY_ROWS)
 
 
-into_attention = partial(_launch_compiled, _KERNELS.table, ANY_ROWS)
+into_attention = partial(_launch, _KERNELS.table, ANY_ROWS)

@@ -7,16 +7,16 @@ from typing import Any
 from llvmlite import ir
 from numba import int64, types
 from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 from torch import Tensor
 
-from layerops.cpu.compiling import Variants, compile_entry, inlined, variant
+from layerops.cpu.gemm import add_weighted_rows
+from layerops.cpu.jit import Variants, compile_entry, inlined, variant
 from layerops.cpu.outputs import with_width
-from layerops.cpu.pointers import LINE, copy_bytes, prefetch, read, stack_space
-from layerops.cpu.products import add_mixes
+from layerops.cpu.pointers import LINE, copy_bytes, lowered, pointer, prefetch, read, stack_space
 from layerops.cpu.tensors import INT32, geometry_of, is_packed, rows_of, size_of, stride_of
 from layerops.cpu.threads import for_rows, prepare_output
-from layerops.cpu.vectors import FLOAT32, INT8, LANES, load, shuffle, splat, store
+from layerops.cpu.vectors import FLOAT32, INT8, ITEMSIZES, LANES, load, shuffle, splat, store
 from layerops.ops.awq.spec import NIBBLE_OF_COLUMN
 
 Weight = namedtuple(
@@ -61,35 +61,27 @@ def _weight_of(qweight_id: int, scales_id: int, qzeros_id: int) -> Weight:
     )
 
 
-@intrinsic
+@lowered(types.void, *[int64] * 5)
 def _subtract_zeros(
-    typer: Any, target: Any, words: Any, stride: Any, depth: Any, zeros: Any
-) -> Any:
+    builder: Any, target: Any, words: Any, stride: Any, depth: Any, zeros: Any
+) -> None:
     """For one line of each of `depth` rows, q - zero as int8, in the order of the columns."""
     size = 32  # Bytes at a time. Nibble n of a word is in byte n // 2, of the high ones if odd.
     kind = ir.VectorType(cgutils.int8_t, size)
     order = [at + n // 2 + size * (n % 2) for at in range(0, size, 4) for n in NIBBLE_OF_COLUMN]
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        target, words, stride, depth, zeros = args
-        number = cgutils.intp_t
+    def nibbles(address: Any, at: int) -> list[Any]:
+        both = builder.load(pointer(builder, address, kind, at), align=1)
+        return [builder.and_(both, kind(15)), builder.lshr(both, kind(4))]
 
-        def nibbles(address: Any, at: int) -> list[Any]:
-            pointer = builder.inttoptr(builder.add(address, number(at)), kind.as_pointer())
-            both = builder.load(pointer, align=1)
-            return [builder.and_(both, kind(15)), builder.lshr(both, kind(4))]
-
-        offsets = {at: nibbles(zeros, at) for at in range(0, LINE, size)}
-        with cgutils.for_range(builder, depth) as loop:
-            source = builder.add(words, builder.mul(loop.index, stride))
-            row = builder.add(target, builder.mul(loop.index, number(_PANEL)))
-            for at, offset in offsets.items():
-                low, high = map(builder.sub, nibbles(source, at), offset)
-                levels = shuffle(builder, low, high, order)
-                place = builder.inttoptr(builder.add(row, number(2 * at)), levels.type.as_pointer())
-                builder.store(levels, place, align=1)
-
-    return types.void(*[int64] * 5), emit
+    offsets = {at: nibbles(zeros, at) for at in range(0, LINE, size)}
+    with cgutils.for_range(builder, depth) as loop:
+        source = builder.add(words, builder.mul(loop.index, stride))
+        row = builder.add(target, builder.mul(loop.index, cgutils.intp_t(_PANEL)))
+        for at, offset in offsets.items():
+            low, high = map(builder.sub, nibbles(source, at), offset)
+            levels = shuffle(builder, low, high, order)
+            builder.store(levels, pointer(builder, row, levels.type, 2 * at), align=1)
 
 
 @register_jitable
@@ -107,7 +99,7 @@ def _unpack_panel(levels: int, w: Weight, k: int, depth: int, at: int) -> None:
 
 
 def _define_dequantize(X: int, _: int) -> Callable[[int, int, int], None]:
-    itemsize = 4 if X == FLOAT32 else 2
+    itemsize = ITEMSIZES[X]
 
     def dequantize_rows(first: int, end: int, arguments: int) -> None:
         w, out = read(arguments, _DEQUANTIZE_ARGUMENTS)
@@ -146,11 +138,11 @@ def _add_pass(X: int, sums: int, x: Any, w: Weight, k: int, depth: int, strip: A
             else:
                 scale = load(X, FLOAT32, scales, at, None)
             target = (sums + 4 * (at - start), 4 * _STRIP)
-            add_mixes(INT8, target, x, (levels + at - panel, _PANEL, depth), LANES, scale)
+            add_weighted_rows(INT8, target, x, (levels + at - panel, _PANEL, depth), LANES, scale)
 
 
 def _define_gemm(X: int, _: int) -> Callable[[int, int, int], None]:
-    itemsize = 4 if X == FLOAT32 else 2
+    itemsize = ITEMSIZES[X]
 
     def multiply_panels(first: int, end: int, arguments: int) -> None:
         w, out, x, x_stride, rows = read(arguments, _GEMM_ARGUMENTS)
@@ -179,6 +171,7 @@ def _define_gemm(X: int, _: int) -> Callable[[int, int, int], None]:
     return multiply_panels
 
 
+@compile_entry
 def _launch(table: int, out_id: int, x_id: int, qweight: int, scales: int, qzeros: int) -> bool:
     """Without `x_id`, it dequantises."""
     out, w = rows_of(out_id), _weight_of(qweight, scales, qzeros)
@@ -199,13 +192,12 @@ def _launch(table: int, out_id: int, x_id: int, qweight: int, scales: int, qzero
 
 
 _DEQUANTIZE, _GEMM = Variants("awq", _define_dequantize), Variants("awq", _define_gemm)
-_launch_compiled = compile_entry(_launch, *[int64] * 6)
 
 
 def try_awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor | None:
     out = scales.new_empty_strided(*with_width(qweight.shape, scales.shape, 1, 1))
     parts = qweight._cdata, scales._cdata, qzeros._cdata
-    return out if _launch_compiled(_DEQUANTIZE.table, out._cdata, 0, *parts) else None
+    return out if _launch(_DEQUANTIZE.table, out._cdata, 0, *parts) else None
 
 
 def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
@@ -217,7 +209,7 @@ def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
 def try_awq_gemm(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor | None:
     out = x.new_empty_strided(*with_width(x.shape, scales.shape, 1, 1))
     parts = qweight._cdata, scales._cdata, qzeros._cdata
-    return out if _launch_compiled(_GEMM.table, out._cdata, x._cdata, *parts) else None
+    return out if _launch(_GEMM.table, out._cdata, x._cdata, *parts) else None
 
 
 def awq_gemm(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:

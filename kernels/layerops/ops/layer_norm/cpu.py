@@ -15,10 +15,8 @@ def try_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tenso
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    if x.numel() == 0:
+        return empty_like(x)
     if weight.dtype != bias.dtype:
         weight, bias = weight.float(), bias.float()
-    return (
-        _KERNELS.run(try_layer_norm, x, weight, x, weight, bias, eps)
-        if x.numel()
-        else empty_like(x)
-    )
+    return _KERNELS.run(try_layer_norm, x, weight, x, weight, bias, eps)

@@ -1,15 +1,17 @@
 """LayerNorm over the last dimension."""
 
+from dataclasses import replace
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from layerops.ops.arguments import require_float, require_norm, require_shape
-from layerops.ops.rms_norm.spec import normalized
-from layerops.spec import ROWS, TIMED_ROWS, WIDTH, Cost, Spec, widened
+from layerops.ops.rms_norm.spec import RMS_NORM, normalized
+from layerops.spec import Cost, upcast
 
 
 def _standardized(x: Tensor, eps: float) -> Tensor:
-    h = widened(x)
+    h = upcast(x)
     return normalized(h - h.mean(-1, keepdim=True), eps)
 
 
@@ -25,11 +27,10 @@ def _validate(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
 
 
 SPECS = (
-    Spec(
+    replace(
+        RMS_NORM,
         reference=layer_norm,
         validate=_validate,
-        dims={"rows": ROWS, "width": WIDTH},
-        options={"eps": (1e-5, 1e-6, 1e-2)},
         inputs=lambda make, rows, width, eps: (
             make.rows(rows, width),
             make.weight(width, mean=1, std=0.5),
@@ -39,8 +40,6 @@ SPECS = (
         cost=lambda itemsize, rows, width, eps: Cost(
             (2 * rows + 2) * width * itemsize, 7 * rows * width
         ),
-        timed=TIMED_ROWS,
-        rowwise=1,
         roundings=(lambda x, weight, bias, eps: _standardized(x, eps).to(x.dtype) * weight + bias,),
         aten=lambda x, weight, bias, eps: F.layer_norm(x, weight.shape, weight, bias, eps),
     ),

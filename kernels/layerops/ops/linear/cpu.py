@@ -9,18 +9,18 @@ from numba import int64, types
 from numba.extending import register_jitable
 from torch import Tensor
 
-from layerops.cpu.compiling import Variants, compile_entry, variant
+from layerops.cpu.features import ANY_ROWS, has_matrix_kernels
+from layerops.cpu.gemm import VECTOR_BYTES, dot_products, upcast_bytes, upcast_row
+from layerops.cpu.jit import Variants, compile_entry, variant
 from layerops.cpu.outputs import with_width
 from layerops.cpu.pointers import free, heap_space, read, stack_space
-from layerops.cpu.products import VECTOR_BYTES, products, widen_row, widened_bytes
 from layerops.cpu.tensors import Rows, is_packed, rows_of
 from layerops.cpu.threads import for_rows
-from layerops.cpu.units import ANY_ROWS, has_matrix_kernels
-from layerops.cpu.vectors import FLOAT32, FORMATS, LANES, load, store
+from layerops.cpu.vectors import FLOAT32, FORMATS, ITEMSIZES, LANES, load, store
 
 _ROW_BLOCK = 64
 _SUMS_BYTES = _ROW_BLOCK * VECTOR_BYTES
-_WIDEN, _MULTIPLY = range(2)
+_UPCAST, _MULTIPLY = range(2)
 Part = namedtuple("Part", ["address", "stride", "bias", "outputs"])
 _PARTS = types.UniTuple(types.NamedUniTuple(int64, len(Part._fields), Part), 3)
 _ARGUMENTS = types.Tuple((int64, types.UniTuple(int64, 7), _PARTS))
@@ -30,22 +30,22 @@ _MOST_ROWS[torch.float32] = 32
 
 
 def _define(X: int, _: int) -> Callable[[int, int, int], None]:
-    itemsize = 4 if X == FLOAT32 else 2
+    itemsize = ITEMSIZES[X]
 
     def multiply_panels(first: int, end: int, arguments: int) -> None:
         step, rows, parts = read(arguments, _ARGUMENTS)
         out, out_stride, x, x_stride, wide, height, inputs = rows
-        wide_stride, sums = widened_bytes(inputs), stack_space(_SUMS_BYTES)
-        if step == _WIDEN:
+        wide_stride, sums = upcast_bytes(inputs), stack_space(_SUMS_BYTES)
+        if step == _UPCAST:
             for row in range(first, end):
-                widen_row(X, wide + row * wide_stride, x + row * x_stride, inputs)
+                upcast_row(X, wide + row * wide_stride, x + row * x_stride, inputs)
             return
         for w in parts:
             stop = min(end * LANES, w.outputs)
             for at in range(max(first, 0) * LANES, stop, LANES):
                 count, factors = min(LANES, stop - at), (wide, wide_stride, height)
                 panel = (w.address + at * w.stride, w.stride, count)
-                products(X, (sums, VECTOR_BYTES), factors, panel, inputs, at + LANES >= stop)
+                dot_products(X, (sums, VECTOR_BYTES), factors, panel, inputs, at + LANES >= stop)
                 for row in range(height):
                     value = load(FLOAT32, X, sums, row * LANES, None)
                     if w.bias:
@@ -74,6 +74,7 @@ def _part(x: Rows, weight_id: int, bias_id: int) -> Part:
     return Part(w.address, w.stride, bias.address if bias_id else 0, w.height if fits else -1)
 
 
+@compile_entry
 def _launch(
     table: int,
     most_rows: int,
@@ -99,11 +100,11 @@ def _launch(
         outputs, panels = outputs + part.outputs, panels + _panels(part)
     if outputs != out.width:
         return False
-    wide = heap_space(min(x.height, _ROW_BLOCK) * widened_bytes(x.width))
+    wide = heap_space(min(x.height, _ROW_BLOCK) * upcast_bytes(x.width))
     for row in range(0, x.height, _ROW_BLOCK):
         target, height = out.address + row * out.stride, min(_ROW_BLOCK, x.height - row)
         rows = (target, out.stride, x.address + row * x.stride, x.stride, wide, height, x.width)
-        for_rows(kernel, height, x.width, (_WIDEN, rows, parts))
+        for_rows(kernel, height, x.width, (_UPCAST, rows, parts))
         work = LANES * x.width * (height + 1) // 4
         for_rows(kernel, panels, work, (_MULTIPLY, rows, parts))
     free(wide)
@@ -111,7 +112,7 @@ def _launch(
 
 
 _KERNELS = Variants("linear", _define)
-_TABLE, _launch_compiled = _KERNELS.table, compile_entry(_launch, *[int64] * 10)
+_TABLE = _KERNELS.table
 
 
 def prefers_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -126,7 +127,7 @@ def try_linear(
     most_rows = most_rows or _MOST_ROWS.get(x.dtype, 0)
     bias_id = 0 if bias is None else bias._cdata
     ids = out._cdata, x._cdata, weight._cdata, bias_id
-    return out if _launch_compiled(_TABLE, most_rows, *ids, 0, 0, 0, 0) else None
+    return out if _launch(_TABLE, most_rows, *ids, 0, 0, 0, 0) else None
 
 
 def try_linear_pair(x: Tensor, first: Tensor, second: Tensor) -> Tensor | None:
@@ -138,7 +139,7 @@ def try_linear_pair(x: Tensor, first: Tensor, second: Tensor) -> Tensor | None:
 
 @cache
 def into_linear(dtype: torch.dtype) -> Callable[..., bool]:
-    return partial(_launch_compiled, _TABLE, _MOST_ROWS.get(dtype, 0))
+    return partial(_launch, _TABLE, _MOST_ROWS.get(dtype, 0))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

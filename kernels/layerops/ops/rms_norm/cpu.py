@@ -7,13 +7,14 @@ from torch import Tensor, empty_like
 from layerops.cpu.norms import FUSED_ADD, GEMMA, RMS, kernels, launch
 
 _PLAIN, _GEMMA, _FUSED = map(kernels, (RMS, GEMMA, FUSED_ADD))
+into_rms_norm = partial(launch, _PLAIN.table, RMS)
+into_gemma_rms_norm = partial(launch, _GEMMA.table, GEMMA)
+_into_fused = partial(launch, _FUSED.table, FUSED_ADD)
 
 
 def try_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     out = empty_like(x)
-    return (
-        out if launch(_PLAIN.table, RMS, out._cdata, 0, x._cdata, 0, weight._cdata, eps) else None
-    )
+    return out if into_rms_norm(out._cdata, 0, x._cdata, 0, weight._cdata, eps) else None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -22,9 +23,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def try_gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     out = empty_like(x)
-    return (
-        out if launch(_GEMMA.table, GEMMA, out._cdata, 0, x._cdata, 0, weight._cdata, eps) else None
-    )
+    return out if into_gemma_rms_norm(out._cdata, 0, x._cdata, 0, weight._cdata, eps) else None
 
 
 def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -35,16 +34,7 @@ def try_fused_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor] | None:
     out, sums = empty_like(x), empty_like(x)
-    if launch(
-        _FUSED.table,
-        FUSED_ADD,
-        out._cdata,
-        sums._cdata,
-        x._cdata,
-        residual._cdata,
-        weight._cdata,
-        eps,
-    ):
+    if _into_fused(out._cdata, sums._cdata, x._cdata, residual._cdata, weight._cdata, eps):
         return out, sums
     return None
 
@@ -55,7 +45,3 @@ def fused_add_rms_norm(
     if x.numel() == 0:
         return empty_like(x), empty_like(x)
     return _FUSED.run(try_fused_add_rms_norm, x, weight, x, residual, weight, eps)
-
-
-into_rms_norm = partial(launch, _PLAIN.table, RMS)
-into_gemma_rms_norm = partial(launch, _GEMMA.table, GEMMA)

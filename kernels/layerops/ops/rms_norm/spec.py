@@ -1,15 +1,18 @@
 """RMSNorm as Llama and Gemma define it, and fused with the residual sum before it."""
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from layerops.ops.arguments import require_like, require_norm
-from layerops.spec import ROWS, TIMED_ROWS, WIDTH, Cost, Spec, widened
+from layerops.spec import ROWS, TIMED_ROWS, WIDTH, Cost, Spec, upcast
 
 
 def normalized(x: Tensor, eps: float) -> Tensor:
-    h = widened(x)
+    h = upcast(x)
     return h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps)
 
 
@@ -20,14 +23,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """RMSNorm scaled by 1 + weight, which is formed in float32."""
-    return (normalized(x, eps) * (1 + widened(weight))).to(x.dtype)
+    return (normalized(x, eps) * (1 + upcast(weight))).to(x.dtype)
 
 
 def fused_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """RMSNorm of x + residual, and that sum, which is the next residual."""
-    total = widened(x) + widened(residual)
+    total = upcast(x) + upcast(residual)
     return (weight * normalized(total, eps).to(x.dtype)).to(x.dtype), total.to(x.dtype)
 
 
@@ -36,49 +39,30 @@ def _require_fused(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> N
     require_like("residual", residual, x.shape, x)
 
 
-_DIMS = {"rows": ROWS, "width": WIDTH}
-_OPTIONS = {"eps": (1e-5, 1e-6, 1e-2)}
-
-
-def _cost(itemsize: int, rows: int, width: int, eps: float) -> Cost:
-    return Cost((2 * rows + 1) * width * itemsize, 4 * rows * width)
-
-
+# The other norms differ from it in a few fields.
+RMS_NORM = Spec(
+    reference=rms_norm,
+    validate=require_norm,
+    dims={"rows": ROWS, "width": WIDTH},
+    options={"eps": (1e-5, 1e-6, 1e-2)},
+    inputs=lambda make, rows, width, eps, weight_mean=1: (
+        make.rows(rows, width),
+        make.weight(width, mean=weight_mean, std=0.5),
+        eps,
+    ),
+    cost=lambda itemsize, rows, width, eps: Cost(
+        (2 * rows + 1) * width * itemsize, 4 * rows * width
+    ),
+    rowwise=1,
+    timed=TIMED_ROWS,
+)
 SPECS = (
-    Spec(
-        reference=rms_norm,
-        validate=require_norm,
-        dims=_DIMS,
-        options=_OPTIONS,
-        inputs=lambda make, rows, width, eps: (
-            make.rows(rows, width),
-            make.weight(width, mean=1, std=0.5),
-            eps,
-        ),
-        cost=_cost,
-        rowwise=1,
-        timed=TIMED_ROWS,
-        aten=lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps),
-    ),
-    Spec(
-        reference=gemma_rms_norm,
-        validate=require_norm,
-        dims=_DIMS,
-        options=_OPTIONS,
-        inputs=lambda make, rows, width, eps: (
-            make.rows(rows, width),
-            make.weight(width, std=0.5),
-            eps,
-        ),
-        cost=_cost,
-        rowwise=1,
-        timed=TIMED_ROWS,
-    ),
-    Spec(
+    replace(RMS_NORM, aten=lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps)),
+    replace(RMS_NORM, reference=gemma_rms_norm, inputs=partial(RMS_NORM.inputs, weight_mean=0)),
+    replace(
+        RMS_NORM,
         reference=fused_add_rms_norm,
         validate=_require_fused,
-        dims=_DIMS,
-        options=_OPTIONS,
         inputs=lambda make, rows, width, eps: (
             make.rows(rows, width),
             make.rows(rows, width),
@@ -88,7 +72,6 @@ SPECS = (
         cost=lambda itemsize, rows, width, eps: Cost(
             (4 * rows + 1) * width * itemsize, 5 * rows * width
         ),
-        timed=TIMED_ROWS,
         rowwise=2,
         roundings=(
             lambda x, residual, weight, eps: (rms_norm(x + residual, weight, eps), x + residual),

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from numba import boolean, int32, int64, types
+from numba import int32, int64, types
 from numba.extending import register_jitable
 from torch import Tensor, empty_like
 
-from layerops.cpu.compiling import Variants, compile_entry, inlined, variant
+from layerops.cpu.jit import Variants, compile_entry, inlined, variant
 from layerops.cpu.pointers import copy_bytes, read
 from layerops.cpu.tensors import INT32, Geometry, geometry_of, rows_of, size_of, stride_of
 from layerops.cpu.threads import for_rows, prepare_output
-from layerops.cpu.vectors import FLOAT32, LANES, load, rezip, store, unzip
+from layerops.cpu.vectors import FLOAT32, ITEMSIZES, LANES, load, rezip, store, unzip
 
 # For query and for key: heads, then the address, token stride and head stride of input and output.
 _HEADS = types.UniTuple(int64, 7)
@@ -27,7 +27,7 @@ def _position(positions: tuple[int, int, int], token: int) -> int:
 
 
 @inlined
-def _turn_halves(X: int, C: int, token: Any, at: int, count: int | None) -> None:
+def _rotate_halves(X: int, C: int, token: Any, at: int, count: int | None) -> None:
     heads, source, step, target, target_step, angles, pairs = token
     cos, sin = load(C, X, angles, at, count), load(C, X, angles, pairs + at, count)
     for head in range(heads):
@@ -38,7 +38,7 @@ def _turn_halves(X: int, C: int, token: Any, at: int, count: int | None) -> None
 
 
 @inlined
-def _turn_neighbours(X: int, C: int, token: Any, at: int, counts: Any) -> None:
+def _rotate_neighbours(X: int, C: int, token: Any, at: int, counts: Any) -> None:
     heads, source, step, target, target_step, angles, pairs = token
     count, in_first, in_second = counts
     cos, sin = load(C, FLOAT32, angles, at, count), load(C, FLOAT32, angles, pairs + at, count)
@@ -51,33 +51,33 @@ def _turn_neighbours(X: int, C: int, token: Any, at: int, counts: Any) -> None:
 
 
 def _define(X: int, C: int) -> Callable[[int, int, int], None]:
-    itemsize = 4 if X == FLOAT32 else 2
+    itemsize = ITEMSIZES[X]
 
-    def turn_tokens(first: int, end: int, arguments: int) -> None:
+    def rotate_tokens(first: int, end: int, arguments: int) -> None:
         tensors, positions, cache, cache_stride, pairs, size, is_neox = read(arguments, _ARGUMENTS)
-        turned = 2 * pairs * itemsize
+        rotated = 2 * pairs * itemsize
         for index in range(first, end):
             angles = cache + _position(positions, index) * cache_stride
             for heads, x, stride, step, out, out_stride, out_step in tensors:
                 source, target = x + index * stride, out + index * out_stride
                 token = (heads, source, step, target, out_step, angles, pairs)
                 if pairs < LANES and is_neox:
-                    _turn_halves(X, C, token, 0, pairs)
+                    _rotate_halves(X, C, token, 0, pairs)
                 elif pairs < LANES:
                     counts = (pairs, min(2 * pairs, LANES), max(2 * pairs - LANES, 0))
-                    _turn_neighbours(X, C, token, 0, counts)
+                    _rotate_neighbours(X, C, token, 0, counts)
                 for at in range(0, pairs if pairs >= LANES else 0, LANES):  # The last may overlap.
                     if is_neox:
-                        _turn_halves(X, C, token, min(at, pairs - LANES), None)
+                        _rotate_halves(X, C, token, min(at, pairs - LANES), None)
                     else:
-                        _turn_neighbours(X, C, token, min(at, pairs - LANES), (None, None, None))
+                        _rotate_neighbours(X, C, token, min(at, pairs - LANES), (None, None, None))
                 for head in range(heads if size > 2 * pairs else 0):
-                    rest = size * itemsize - turned
+                    rest = size * itemsize - rotated
                     copy_bytes(
-                        target + head * out_step + turned, source + head * step + turned, rest
+                        target + head * out_step + rotated, source + head * step + rotated, rest
                     )
 
-    return turn_tokens
+    return rotate_tokens
 
 
 @register_jitable
@@ -94,6 +94,7 @@ def _heads(x: Geometry, out: Geometry) -> tuple[int, ...]:
     return (size_of(x, 1), *source, out.address, stride_of(out, 0), stride_of(out, 1))
 
 
+@compile_entry
 def _launch(
     table: int,
     query_out: int,
@@ -111,11 +112,8 @@ def _launch(
     for tensor in (query, key, *outputs):
         if not _fits(tensor, query):
             return False
-    tokens, size, kernel = (
-        size_of(query, 0),
-        size_of(query, 2),
-        variant(table, query.format, cache.format),
-    )
+    tokens, size = size_of(query, 0), size_of(query, 2)
+    kernel = variant(table, query.format, cache.format)
     if not kernel or size_of(indices, 0) != tokens or cache.width % 2 or cache.width > size:
         return False
     positions = (indices.address, stride_of(indices, 0), indices.itemsize)
@@ -123,21 +121,13 @@ def _launch(
         if not 0 <= _position(positions, token) < cache.height:
             raise IndexError("a position is outside cos_sin_cache")
     tensors = (_heads(query, outputs[0]), _heads(key, outputs[1]))
-    arguments = (
-        tensors,
-        positions,
-        cache.address,
-        cache.stride,
-        cache.width // 2,
-        size,
-        int(is_neox),
-    )
+    pairs = cache.width // 2
+    arguments = (tensors, positions, cache.address, cache.stride, pairs, size, int(is_neox))
     for_rows(kernel, tokens, max(1, (size_of(query, 1) + size_of(key, 1)) * size), arguments)
     return True
 
 
 _KERNELS = Variants("", _define)
-_launch_compiled = compile_entry(_launch, *[int64] * 7, boolean)
 
 
 def try_rotary_embedding(
@@ -145,7 +135,7 @@ def try_rotary_embedding(
 ) -> tuple[Tensor, Tensor] | None:
     """None unless the arguments are valid and ready."""
     query_out, key_out = empty_like(query), empty_like(key)
-    if _launch_compiled(
+    if _launch(
         _KERNELS.table,
         query_out._cdata,
         key_out._cdata,
@@ -170,4 +160,4 @@ def rotary_embedding(
     return _KERNELS.run(try_rotary_embedding, query, cos_sin_cache, *arguments)
 
 
-into_rotary_embedding = partial(_launch_compiled, _KERNELS.table)
+into_rotary_embedding = partial(_launch, _KERNELS.table)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from layerops.ops.arguments import require_float, require_like, require_shape
-from layerops.spec import ROWS, Cost, Dim, Maker, Spec
+from layerops.spec import ROWS, Cost, Dim, InputFactory, Spec
 
 _POSITIONS = 300
 
@@ -17,8 +17,8 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, is_neox: bool) -> Tensor:
         u, v = heads[..., :pairs], heads[..., pairs : 2 * pairs]
     else:
         u, v = heads[..., : 2 * pairs : 2], heads[..., 1 : 2 * pairs : 2]
-    turned = torch.stack((u * cos - v * sin, v * cos + u * sin), -2 if is_neox else -1)
-    return torch.cat((turned.flatten(-2).to(heads.dtype), heads[..., 2 * pairs :]), -1)
+    rotated = torch.stack((u * cos - v * sin, v * cos + u * sin), -2 if is_neox else -1)
+    return torch.cat((rotated.flatten(-2).to(heads.dtype), heads[..., 2 * pairs :]), -1)
 
 
 def rotary_embedding(
@@ -50,7 +50,13 @@ def _validate(positions: Tensor, query: Tensor, key: Tensor, cache: Tensor, is_n
 
 
 def _inputs(
-    make: Maker, tokens: int, kv_heads: int, group: int, head_size: int, is_neox: bool, share: float
+    make: InputFactory,
+    tokens: int,
+    kv_heads: int,
+    group: int,
+    head_size: int,
+    is_neox: bool,
+    share: float,
 ) -> tuple[Any, ...]:
     pairs = max(1, int(head_size * share) // 2)
     angles = torch.outer(torch.arange(_POSITIONS), 10_000 ** -(torch.arange(pairs) / pairs))

@@ -1,9 +1,9 @@
 """Compiles CPU kernels, through Numba's disk cache."""
 
 import hashlib
-import platform
+import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from numba import types
 from numba.core.ccallback import CFunc
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import register_jitable
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from layerops.cpu.caching import cache_for
-from layerops.cpu.forks import loading
+from layerops.cpu.cache import cache_for
+from layerops.cpu.features import converts_float16
+from layerops.cpu.forks import load_lock
 from layerops.cpu.pointers import read
 from layerops.cpu.vectors import FORMATS
-from layerops.dispatch.tuned import building
+from layerops.logs import building
 from layerops.memory import PLAIN_KEYS
 
 # The cache watches only a kernel's own file, so the shared code's digest goes into its name.
@@ -29,7 +29,8 @@ _SHARED = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.gl
 # So does the build of torch, whose layout of a tensor is compiled in.
 _TORCH = f"{torch.__version__} {torch.version.git_version} {PLAIN_KEYS}".encode()
 _SHARED_DIGEST = hashlib.sha256(_SHARED + _TORCH).hexdigest()[:8]
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_FORMAT_COUNT = len(FORMATS)
+_TYPES = {int: types.int64, float: types.float64, bool: types.boolean}
 _alive: list[Any] = []
 _OPTIONS = {"error_model": "numpy"}
 _as_kernel = partial(CFunc, sig=((types.int64,) * 3, types.void), locals={}, options=_OPTIONS)
@@ -46,18 +47,6 @@ def _cached(make: Callable[..., Any], function: Any, variant: str = "") -> Any:
     return compiled
 
 
-@cache
-def has_feature(name: str) -> bool:
-    """Whether the code that Numba compiles may use this x86 extension."""
-    features = numba.config.CPU_FEATURES
-    return f"+{name}" in (get_host_cpu_features() if features is None else features).split(",")
-
-
-def converts_float16() -> bool:
-    """Without F16C, x86 code would call a helper that is not there, and abort the process."""
-    return not IS_X86 or has_feature("f16c")
-
-
 class Variants:
     """A kernel for each pair of float formats, compiled on first use, in a table for native code.
 
@@ -66,7 +55,7 @@ class Variants:
 
     def __init__(self, name: str, define: Callable[[int, int], Callable[..., None]]) -> None:
         self._name, self._define = name, define
-        self._slots = np.zeros(len(FORMATS) ** 2, np.int64)
+        self._slots = np.zeros(_FORMAT_COUNT**2, np.int64)
         self.table: int = self._slots.ctypes.data
 
     def run(self, attempt: Callable[..., Any], first: Tensor, second: Tensor, *args: Any) -> Any:
@@ -76,9 +65,9 @@ class Variants:
             result = self.run(attempt, first.float(), second.float(), *wide)
             return tree_map_only(Tensor, lambda tensor: tensor.to(first.dtype), result)
         formats = FORMATS[first.dtype], FORMATS[second.dtype]
-        if not self._slots[slot := len(FORMATS) * formats[0] + formats[1]]:
+        if not self._slots[slot := _slot(*formats)]:
             kernel = _cached(_as_kernel, self._define(*formats), f"_{self._name}{slot}")
-            with building(), loading:
+            with building(), load_lock:
                 kernel.compile()
             self._slots[slot] = kernel.address
         if (result := attempt(*args)) is None:
@@ -88,18 +77,24 @@ class Variants:
 
 
 def _packed(tensor: Tensor) -> Tensor:
-    """Unlike `contiguous`, this also mends the stride of a dimension of size one."""
+    """Unlike `contiguous`, this also fixes the stride of a dimension of size one."""
     tensor = tensor.contiguous()
     return tensor.as_strided([tensor.numel()], [1]).view(tensor.shape)
 
 
 @register_jitable
+def _slot(first_format: int, second_format: int) -> int:
+    return _FORMAT_COUNT * first_format + second_format
+
+
+@register_jitable
 def variant(table: int, first_format: int, second_format: int) -> int:
     """The kernel's address, or zero if it is not compiled yet."""
-    return read(table + 8 * (3 * first_format + second_format), types.int64)
+    return read(table + 8 * _slot(first_format, second_format), types.int64)
 
 
-def compile_entry(function: Callable[..., bool], *parameters: Any) -> Callable[..., bool]:
-    """`function` as a builtin, which skips Numba's overload lookup on every call."""
-    signature = types.boolean(*parameters)
+def compile_entry(function: Callable[..., bool]) -> Callable[..., bool]:
+    """`function` as a builtin, for its annotated types. That skips Numba's lookup on every call."""
+    parameters = inspect.signature(function).parameters.values()
+    signature = types.boolean(*(_TYPES[each.annotation] for each in parameters))
     return _cached(numba.njit(nogil=True, **_OPTIONS), function).compile(signature)

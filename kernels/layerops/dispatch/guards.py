@@ -1,4 +1,4 @@
-"""The calls that a kernel's check covered. Production gives it no others."""
+"""Guards on dtypes, shapes and scalars: a promoted kernel gets only calls like those checked."""
 
 import inspect
 import math
@@ -64,7 +64,7 @@ def _dtypes(call: Call) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Covered:
+class Guards:
     dtypes: list[dict[str, str]]  # Each combination that passed.
     ranks: dict[str, list[int]]
     # For a layer of the user's own: a fixed size, or a name that equal sizes share.
@@ -73,7 +73,7 @@ class Covered:
     scalars: list[dict[str, Any]]
 
     @classmethod
-    def by(cls, calls: Sequence[Call], with_shapes: bool) -> "Covered":
+    def of(cls, calls: Sequence[Call], with_shapes: bool) -> "Guards":
         dtypes = list({str(each): each for each in map(_dtypes, calls)}.values())
         ranks: dict[str, list[int]] = {}
         for call in calls:

@@ -4,20 +4,20 @@ from dataclasses import dataclass, field
 
 from torch.nn import Module
 
-from layerops.integrations.selection import Place
+from layerops.integrations.selection import LayerId
 from layerops.integrations.transformers import attention, layers, rotary
-from layerops.integrations.transformers.probing import Left, Match, undisturbed
+from layerops.integrations.transformers.probes import Match, NotPatchable, probe_mode
 
 
 @dataclass(frozen=True, eq=False)
 class Swap:
-    place: Place
+    layer_id: LayerId
     module: Module
     match: Match
 
 
 @dataclass
-class Found:
+class Discovery:
     swaps: list[Swap] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
 
@@ -32,11 +32,11 @@ _FINDERS = (
 )
 
 
-def find(model: Module) -> Found:
+def find(model: Module) -> Discovery:
     if not isinstance(model, Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    found, inside_gates = Found(), set[Module]()
-    with undisturbed():
+    found, inside_gates = Discovery(), set[Module]()
+    with probe_mode():
         for name, module in model.named_modules():
             forward = vars(module).get("forward")
             if hasattr(forward, "is_layerops"):
@@ -46,12 +46,12 @@ def find(model: Module) -> Found:
                     if not (match := finder(module)):
                         continue
                     if forward:
-                        raise Left("something else has replaced its forward")
-                except Left as reason:
+                        raise NotPatchable("something else has replaced its forward")
+                except NotPatchable as reason:
                     found.left[name] = "; ".join(filter(None, (found.left.get(name), str(reason))))
                     continue
                 found.swaps.append(
-                    Swap(Place(name, match.op, type(module).__name__), module, match)
+                    Swap(LayerId(name, match.op, type(module).__name__), module, match)
                 )
                 if finder is layers.gated_mlp:
                     inside_gates.add(module.get_submodule(layers.activation_name(module)))

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch.nn import Module
 
-from layerops.integrations.transformers.probing import Left
+from layerops.dispatch.inductor import copy_function
+from layerops.integrations.transformers.probes import NotPatchable
 
 
 def _holds(cell: types.CellType, value: Any) -> bool:
@@ -26,21 +27,21 @@ def global_of(module: Module, name: str) -> Any:
     while forward is not inner:
         wrapped = forward.__wrapped__  # type: ignore[attr-defined]
         if not any(_holds(cell, wrapped) for cell in getattr(forward, "__closure__", None) or ()):
-            raise Left("its forward has a decorator that cannot be copied")
+            raise NotPatchable("its forward has a decorator that cannot be copied")
         forward = wrapped
     return inner.__globals__.get(name)
 
 
 def with_globals(function: Any, names: Mapping[str, Any]) -> Callable[..., Any]:
     """A copy of `function`, and of the decorators around it, that sees these globals."""
-    scope, closure, attributes = function.__globals__, function.__closure__, dict(vars(function))
+    attributes = dict(vars(function))
     if wrapped := attributes.get("__wrapped__"):
         inner = attributes["__wrapped__"] = with_globals(wrapped, names)
-        closure = tuple(types.CellType(inner) if _holds(c, wrapped) else c for c in closure)
+        cells = (types.CellType(inner) if _holds(c, wrapped) else c for c in function.__closure__)
+        copy = copy_function(function, closure=tuple(cells))
     else:  # Given the module's name, Dynamo would read the module's own globals.
-        scope = {name: value for name, value in scope.items() if name != "__name__"} | dict(names)
-    code = function.__code__.replace()  # Dynamo keeps its caches by code object.
-    copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
+        own = {name: value for name, value in function.__globals__.items() if name != "__name__"}
+        copy = copy_function(function, own | dict(names))
+    copy.__name__ = function.__name__
     vars(copy).update(attributes)
     return copy

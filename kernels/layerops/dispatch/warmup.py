@@ -21,13 +21,13 @@ def warm_up(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """
     outer, seen = scope.current.get(), dict[Any, tuple[str, tuple[Any, ...]]]()
 
-    def note(name: str, *given: Any) -> Any:
+    def capture(name: str, *given: Any) -> Any:
         kinds = ((g.dtype, g.device, g.shape[-1]) if isinstance(g, Tensor) else g for g in given)
         seen.setdefault((name, *kinds), (name, given))
         return OPS[name].spec.reference(*given)
 
     with torch.no_grad():
-        with scope.extended({name: partial(note, name) for name in OPS}):
+        with scope.extended({name: partial(capture, name) for name in OPS}):
             function(*args, **kwargs)
         for name, given in seen.values():
             op, batched = OPS[name], OPS[name].spec.batched

@@ -10,12 +10,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from layerops.cpu.compiling import IS_X86, has_feature, inlined
-from layerops.cpu.pointers import LINE, emit_prefetch, read, stack_space
+from layerops.cpu.features import IS_X86, has_feature
+from layerops.cpu.jit import inlined
+from layerops.cpu.pointers import LINE, emit_prefetch, lowered, pointer, read, stack_space
 from layerops.cpu.vectors import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,
+    ITEMSIZES,
     LANES,
     joined,
     load,
@@ -40,21 +42,17 @@ VECTOR_BYTES = 4 * LANES
 _SPARE_BYTES = _TILE_COLUMNS * VECTOR_BYTES
 
 
-def _at(builder: Any, address: Any, offset: int, kind: Any) -> Any:
-    return builder.inttoptr(builder.add(address, address.type(offset)), kind.as_pointer())
-
-
 def _register(builder: Any, format: int, address: Any, lane: int) -> Any:
     """The lanes from `lane` on, of what `load(format, format, address)` would give."""
     if format == BFLOAT16:
         is_odd, word = divmod(lane, LANES // 2)
-        words = builder.load(_at(builder, address, 4 * word, _WORDS), align=1)
+        words = builder.load(pointer(builder, address, _WORDS, 4 * word), align=1)
         bits = builder.and_(words, _WORDS(-0x10000)) if is_odd else builder.shl(words, _WORDS(16))
         return builder.bitcast(bits, _FLOATS)
     if format == FLOAT16:
-        halves = _at(builder, address, 2 * lane, ir.VectorType(ir.HalfType(), _WIDTH))
+        halves = pointer(builder, address, ir.VectorType(ir.HalfType(), _WIDTH), 2 * lane)
         return builder.fpext(builder.load(halves, align=1), _FLOATS)
-    return builder.load(_at(builder, address, 4 * lane, _FLOATS), align=1)
+    return builder.load(pointer(builder, address, _FLOATS, 4 * lane), align=1)
 
 
 def _totals(builder: Any, registers: list[Any]) -> Any:
@@ -70,7 +68,7 @@ def _totals(builder: Any, registers: list[Any]) -> Any:
 def _emit_tile(builder: Any, format: int, sums: list[Any], left: Any, right: Any, how: Any) -> None:
     """sums[i][j] += left[i] · right[j], for lists of addresses."""
     steps, ahead = how
-    step_bytes = LANES * (4 if format == FLOAT32 else 2)
+    step_bytes = LANES * ITEMSIZES[format]
     tile = [[cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in right] for _ in left]
     with cgutils.for_range(builder, steps) as loop:
         xs, ws = (
@@ -89,7 +87,7 @@ def _emit_tile(builder: Any, format: int, sums: list[Any], left: Any, right: Any
                     builder.store(builder.fadd(builder.load(cell), term, flags=["contract"]), cell)
     for address, cells in zip(sums, tile):
         totals = _totals(builder, [builder.load(cell) for cell in cells])
-        target = _at(builder, address, 0, totals.type)
+        target = pointer(builder, address, totals.type)
         builder.store(builder.fadd(builder.load(target, align=1), totals), target, align=1)
 
 
@@ -128,20 +126,20 @@ def _add_tile(typer: Any, format: Any, sums: Any, left: Any, right: Any, how: An
     return types.void(format, pair, triple, triple, pair), emit
 
 
-@intrinsic
-def _by_column(typer: Any, by_tile: Any) -> Any:
+@lowered(vector, vector)
+def _by_column(builder: Any, by_tile: Any) -> Any:
     order = [_TILE_COLUMNS * (at % _SPACING) + at // _SPACING for at in range(LANES)]
-    return vector(vector), lambda _, builder, __, args: shuffle(builder, args[0], args[0], order)
+    return shuffle(builder, by_tile, by_tile, order)
 
 
 @inlined
-def widened_bytes(length: int) -> int:
-    """The size of a row that `widen_row` writes. An odd count of lines spreads a cache's load."""
+def upcast_bytes(length: int) -> int:
+    """The size of a row that `upcast_row` writes. An odd count of lines spreads a cache's load."""
     return (length + LANES - 1) // LANES * VECTOR_BYTES + LINE
 
 
 @inlined
-def widen_row(X: int, target: int, source: int, length: int) -> None:
+def upcast_row(X: int, target: int, source: int, length: int) -> None:
     whole = length - length % LANES
     for at in range(0, whole, LANES):
         store(FLOAT32, target, at, None, load(X, X, source, at, None))
@@ -150,13 +148,13 @@ def widen_row(X: int, target: int, source: int, length: int) -> None:
 
 
 @inlined
-def products(X: int, sums: Any, left: Any, right: Any, length: int, is_last: bool) -> None:
-    """sums[i, j] = left[i] · right[j], for widened rows `left`, and at most 32 rows `right`.
+def dot_products(X: int, sums: Any, left: Any, right: Any, length: int, is_last: bool) -> None:
+    """sums[i, j] = left[i] · right[j], for upcast rows `left`, and at most 32 rows `right`.
 
     Each is (address, stride), and the factors add their number of rows. All 32 sums are written.
     Unless `is_last`, the caller goes on to the next 32 rows.
     """
-    itemsize = 4 if X == FLOAT32 else 2
+    itemsize = ITEMSIZES[X]
     x, x_stride, height = left
     w, w_stride, count = right
     whole, spare = length - length % LANES, stack_space(_SPARE_BYTES)
@@ -185,13 +183,8 @@ def products(X: int, sums: Any, left: Any, right: Any, length: int, is_last: boo
                     _add_tile(X, target, rows, (address, stride, columns), how)
             start = stop
     for row in range(height):
-        store(
-            FLOAT32,
-            sums[0] + row * sums[1],
-            0,
-            None,
-            _by_column(floats(sums[0] + row * sums[1], 0)),
-        )
+        address = sums[0] + row * sums[1]
+        store(FLOAT32, address, 0, None, _by_column(floats(address, 0)))
 
 
 @inlined
@@ -200,7 +193,7 @@ def floats(address: int, at: int) -> Any:
 
 
 @inlined
-def _add_mix(
+def _add_weighted(
     X: int, ROWS: int, sums: Any, left: Any, right: Any, part: int | None, scale: Any
 ) -> None:
     address, stride, count = right
@@ -216,19 +209,19 @@ def _add_mix(
 
 
 @inlined
-def add_mixes(X: int, sums: Any, left: Any, right: Any, width: int, scale: Any) -> None:
+def add_weighted_rows(X: int, sums: Any, left: Any, right: Any, width: int, scale: Any) -> None:
     """sums[i] += scale * Σ left[i, k] * right[k], over one vector of columns, or `width` if less.
 
-    The matrices are given as for `products`. The sums' lanes are in the order of format X.
+    The matrices are given as for `dot_products`. The sums' lanes are in the order of format X.
     """
     row = 0
     while row < left[2]:
         target, factors = (sums[0] + row * sums[1], sums[1]), (left[0] + row * left[1], left[1])
         if width < LANES:
-            _add_mix(X, 1, target, factors, right, width, scale)
+            _add_weighted(X, 1, target, factors, right, width, scale)
         elif row + 1 == left[2]:
-            _add_mix(X, 1, target, factors, right, None, scale)
+            _add_weighted(X, 1, target, factors, right, None, scale)
         else:
-            _add_mix(X, 2, target, factors, right, None, scale)
+            _add_weighted(X, 2, target, factors, right, None, scale)
             row += 1
         row += 1

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from layerops.dispatch.binding import Parameters
-from layerops.dispatch.covered import Covered, TensorType, describe
 from layerops.dispatch.documents import Document
+from layerops.dispatch.guards import Guards, TensorType, describe
+from layerops.dispatch.parameters import Parameters
 
 # The fake GPUs that there were.
 _CHIPS: dict[str, dict[str, Any]] = {
@@ -15,7 +15,7 @@ _CHIPS: dict[str, dict[str, Any]] = {
     "fake:cuda:sm_90": {"name": "sm_90", "capability": [9, 0], "shared_bytes": 227 * 1024},
     "fake:rocm:gfx942": {"name": "gfx942"},
 }
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # That those checks tried.
 
 
 def chips(manifest: dict[str, Any]) -> list[dict[str, Any]]:
@@ -32,7 +32,7 @@ def _example(document: Document) -> Path | None:
     return next(filter(Path.exists, paths), None)
 
 
-def covered(document: Document, parameters: Parameters) -> Covered | None:
+def guards(document: Document, parameters: Parameters) -> Guards | None:
     """A layer's check kept the scalars and ranks of its example, if that can still be found."""
     if not (path := _example(document)):
         return None
@@ -57,4 +57,4 @@ def covered(document: Document, parameters: Parameters) -> Covered | None:
         tuple((n, varied(tensors[n], dtype) if n in tensors else leaf) for n, leaf in example)
         for dtype in _DTYPES
     ]
-    return Covered.by([example, *others], with_shapes=True)
+    return Guards.of([example, *others], with_shapes=True)

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerops.dispatch.covered import TensorType
 from layerops.dispatch.documents import documents
+from layerops.dispatch.guards import TensorType
 from layerops.dispatch.hardware import hardware_name
 from layerops.logs import summary, warn_once
 
 # These pass, and say nothing about a kernel or its settings.
 OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
-MOST_REMEMBERED = 4096
+CACHE_SIZE = 4096
 
 
 def sizes_of(args: tuple[Any, ...]) -> tuple[int, ...]:
@@ -39,10 +39,10 @@ def _distance(timed: list[int], sizes: tuple[int, ...], tensors: int) -> tuple[f
     return sum(ratios[: 2 * tensors]), abs(len(timed) - len(sizes)), sum(ratios)
 
 
-class Tuning:
+class TuningTable:
     def __init__(self, subject: str, winners: list[dict[str, Any]]) -> None:
         self.subject, self.winners = subject, winners
-        self._nearest = lru_cache(MOST_REMEMBERED)(self._find_nearest)
+        self._nearest = lru_cache(CACHE_SIZE)(self._find_nearest)
 
     def _find_nearest(
         self, device: torch.device, dtypes: tuple[str, ...], sizes: tuple[int, ...], tensors: int
@@ -86,11 +86,11 @@ class Tuning:
 
 
 @cache
-def tuning(op: str, kernel: str, digest: str = "") -> Tuning:
+def tuning_table(op: str, kernel: str, digest: str = "") -> TuningTable:
     """A table counts only for the very source that was tuned."""
     every = (document.content for document in documents("tuning"))
     tables = [table for table in every if (table["op"], table["kernel"]) == (op, kernel)]
     winners = [each for table in tables if table["digest"] == digest for each in table["winners"]]
     if digest and tables and not winners:
         warn_once(f"{kernel} as {op} runs untuned: its tables are for other versions of its source")
-    return Tuning(f"{kernel} as {op}", winners)
+    return TuningTable(f"{kernel} as {op}", winners)

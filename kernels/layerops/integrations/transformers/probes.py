@@ -12,27 +12,27 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
-from layerops.dispatch.sites import Site
+from layerops.dispatch.call_site import CallSite
 
 
 class Match(NamedTuple):
     """`build(site)` gives what takes the place of the layer's forward, or of a global of it."""
 
     op: str
-    build: Callable[[Site], Any]
+    build: Callable[[CallSite], Any]
     replaces: str = "forward"
 
 
-class Left(Exception):
+class NotPatchable(Exception):
     """The layer looks like one of our ops, and is not."""
 
 
-def noise(*shape: int, seed: int = 0) -> Tensor:
+def randn(*shape: int, seed: int = 0) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
+def probe_mode() -> Iterator[None]:
     """Probes run on the CPU, and leave the caller's random numbers as they were."""
     with (
         torch.random.fork_rng(devices=[]),
@@ -46,19 +46,19 @@ def undisturbed() -> Iterator[None]:
 def inputs(width: int) -> Iterator[Tensor]:
     """Tiny rows show eps, an offset shows a mean, huge ones a clamp; the ranks show the axis."""
     sizes = torch.tensor([1e-4, 1e-2, 1, 3, 30, 1e4], dtype=torch.float32)[:, None]
-    rows = (noise(2, len(sizes), width) + 0.5) * sizes
+    rows = (randn(2, len(sizes), width) + 0.5) * sizes
     yield rows
     yield rows.unflatten(1, (2, 3))
 
 
-def stand_in(module: Module, forward: Any = None, **parts: Any) -> Callable[..., Any]:
+def mocked_forward(module: Module, forward: Any = None, **parts: Any) -> Callable[..., Any]:
     """The layer's forward, on a copy with other parts. It is in training, so dropout shows."""
     double = copy.copy(module)
     vars(double).update(parts, training=True)
     return partial(forward or type(module).forward, double)
 
 
-def agree(theirs: Callable[[], Any], ours: Callable[[], Any]) -> bool:
+def outputs_match(theirs: Callable[[], Any], ours: Callable[[], Any]) -> bool:
     try:
         found = tree_leaves(theirs())
     except Exception:  # It does not take what the op takes.

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 from layerops.spec import Spec
 
 _counts: Counter[str] = Counter()
-_compiling = threading.Lock()
+_compile_lock = threading.Lock()
 
 
 def compilations() -> Counter[str]:
@@ -21,10 +21,14 @@ def compilations() -> Counter[str]:
     return _counts.copy()
 
 
-def with_own_code(function: Any) -> Any:
+def copy_function(function: Any, namespace: Any = None, closure: Any = None) -> Any:
     """A copy that shares no cache with the original: Dynamo keeps its caches by code object."""
-    code, defaults = function.__code__.replace(), function.__defaults__
-    copy = types.FunctionType(code, function.__globals__, None, defaults, function.__closure__)
+    copy = types.FunctionType(
+        function.__code__.replace(),
+        namespace or function.__globals__,
+        argdefs=function.__defaults__,
+        closure=closure or function.__closure__,
+    )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
@@ -51,7 +55,7 @@ def _specialisation(argument: Any) -> Any:
 def compiled(spec: Spec) -> Callable[..., Any]:
     variants: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
-    def counting(graph: Any, inputs: Any) -> Any:
+    def counting_backend(graph: Any, inputs: Any) -> Any:
         from torch._inductor.compile_fx import compile_fx
 
         result = compile_fx(graph, inputs)  # It may raise to make Dynamo trace again.
@@ -62,9 +66,11 @@ def compiled(spec: Spec) -> Callable[..., Any]:
         from torch.fx.experimental import _config
 
         # Sizes that happen to be equal now must not be taken for one size.
-        with _compiling, _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-            function = with_own_code(spec.reference)
-            variant = torch.compile(function, dynamic=True, fullgraph=True, backend=counting)
+        with _compile_lock, _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            function = copy_function(spec.reference)
+            variant = torch.compile(
+                function, dynamic=True, fullgraph=True, backend=counting_backend
+            )
             result = variant(*args)
             variants[key] = variant
             return result

@@ -8,13 +8,14 @@ from typing import Any
 from torch.nn import Module
 
 from layerops.dispatch import scope
+from layerops.dispatch.call_site import OWN, CallSite, Hook
+from layerops.dispatch.implementation import name_of
 from layerops.dispatch.registry import OPS, use
-from layerops.dispatch.sites import OWN, Around, Site
-from layerops.integrations.selection import Pattern, Place, Selection
-from layerops.integrations.transformers.blocks import fused_forward
-from layerops.integrations.transformers.finding import Found, Swap, find
-from layerops.integrations.transformers.probing import undisturbed
-from layerops.integrations.transformers.rebinding import with_globals
+from layerops.integrations.selection import LayerId, Pattern, Selection
+from layerops.integrations.transformers.discovery import Discovery, Swap, find
+from layerops.integrations.transformers.fused_block import fused_forward
+from layerops.integrations.transformers.overrides import with_globals
+from layerops.integrations.transformers.probes import probe_mode
 
 
 class Patch:
@@ -25,16 +26,16 @@ class Patch:
         model: Module,
         chosen: Mapping[Swap, scope.Choice],
         left: Mapping[str, str],
-        around: Around | None = None,
+        hook: Hook | None = None,
     ) -> None:
         self.left = dict(left)  # Why each layer that looked like an op was not swapped.
-        self.sites: dict[Place, Site] = {}
+        self.sites: dict[LayerId, CallSite] = {}
         logged: set[str] = set()
         parts: defaultdict[Module, dict[str, Any]] = defaultdict(dict)
-        sites: defaultdict[Module, list[Site]] = defaultdict(list)
+        sites: defaultdict[Module, list[CallSite]] = defaultdict(list)
         for swap, choice in chosen.items():
-            site = Site(swap.place.layer, OPS[swap.place.op], choice, around, logged)
-            self.sites[swap.place] = site
+            site = CallSite(swap.layer_id.layer, OPS[swap.layer_id.op], choice, hook, logged)
+            self.sites[swap.layer_id] = site
             sites[swap.module].append(site)
             parts[swap.module][swap.match.replaces] = swap.match.build(site)
         self._forwards: dict[Module, Any] = {}
@@ -42,7 +43,7 @@ class Patch:
         try:
             for module, own in parts.items():
                 self._replace(module, own.get("forward") or with_globals(type(module).forward, own))
-            with undisturbed():
+            with probe_mode():
                 for name, module in model.named_modules():
                     if forward := fused_forward(module, sites):
                         self._replace(module, forward)
@@ -60,17 +61,17 @@ class Patch:
         """How many calls were made, by (layer, op, implementation)."""
         return Counter(
             {
-                (place.layer, place.op, implementation): count
-                for place, site in self.sites.items()
+                (layer_id.layer, layer_id.op, implementation): count
+                for layer_id, site in self.sites.items()
                 for implementation, count in site.calls.items()
             }
         )
 
-    def has_run(self, place: Place) -> bool:
-        """Whether what was chosen for this place has been called."""
-        site = self.sites.get(place)
+    def has_run(self, layer_id: LayerId) -> bool:
+        """Whether what was chosen for this layer has been called."""
+        site = self.sites.get(layer_id)
         if site is not None and callable(site.choice):
-            return getattr(site.choice, "__name__", type(site.choice).__name__) in site.calls
+            return name_of(site.choice) in site.calls
         return site is not None and any(not name.startswith(OWN) for name in site.calls)
 
     def undo(self) -> None:
@@ -86,7 +87,7 @@ class Patch:
         self.undo()
 
     def __repr__(self) -> str:
-        ops = Counter(place.op for place in self.sites)
+        ops = Counter(layer_id.op for layer_id in self.sites)
         swapped = ", ".join(f"{count} {op}" for op, count in ops.items()) or "nothing"
         return f"<patch: {swapped}; {len(self.left)} left>"
 
@@ -100,28 +101,28 @@ class Plan:
         selection: str | Iterable[str] | None = None,
         swap: Mapping[str, scope.Choice] | None = None,
     ) -> None:
-        self.found: Found = find(model)
-        places = [each.place for each in self.found.swaps]
-        selected = Selection(selection, places)
-        swaps = {text: Pattern.parse(text, places) for text in swap or {}}
-        # For each thing that was asked for by name, the places that it means.
+        self.found: Discovery = find(model)
+        layer_ids = [each.layer_id for each in self.found.swaps]
+        selected = Selection(selection, layer_ids)
+        swaps = {text: Pattern.parse(text, layer_ids) for text in swap or {}}
+        # For each thing that was asked for by name, the layers that it means.
         self.asked_for = {
-            text: [place for place in places if pattern.matches(place)]
+            text: [layer_id for layer_id in layer_ids if pattern.matches(layer_id)]
             for text, pattern in (selected.asked_for | swaps).items()
         }
         self.chosen: dict[Swap, scope.Choice] = {}
-        self.swap_names: dict[Place, str] = {}
-        for each in (each for each in self.found.swaps if selected.is_on(each.place)):
-            texts = [text for text, pattern in swaps.items() if pattern.takes_a_kernel(each.place)]
+        self.swap_names: dict[LayerId, str] = {}
+        for each in self.found.swaps:
+            if not selected.is_on(layer_id := each.layer_id):
+                continue
+            texts = [text for text, pattern in swaps.items() if pattern.takes_a_kernel(layer_id)]
             self.chosen[each] = None
             if swap and texts:
-                text = self.swap_names[each.place] = max(
-                    reversed(texts), key=lambda t: swaps[t].rank
-                )
-                self.chosen[each] = swap[text]
-                use(**{each.place.op: swap[text]})  # It refuses what is no implementation.
+                text = max(reversed(texts), key=lambda text: swaps[text].rank)
+                self.swap_names[layer_id], self.chosen[each] = text, swap[text]
+                use(**{layer_id.op: swap[text]})  # It refuses what is no implementation.
         for text in swaps:
-            if len(ops := {place.op for place in self.asked_for[text]}) > 1:
+            if len(ops := {layer_id.op for layer_id in self.asked_for[text]}) > 1:
                 covered, example = " and ".join(sorted(ops)), f"{min(ops)}@{swaps[text].where}"
                 raise ValueError(
                     f"the swap {text!r} covers {covered}; name one: {example.strip('@')}"
