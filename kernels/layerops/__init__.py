@@ -9,10 +9,9 @@ from layerops.dispatch.entry import public_function
 from layerops.dispatch.implementation import Unsupported
 from layerops.dispatch.inductor import compilations
 from layerops.dispatch.own_layers import own_layer
-from layerops.dispatch.registry import OPS, use
+from layerops.dispatch.registry import OPS, use, warm_up
 from layerops.dispatch.scope import record
 from layerops.dispatch.traits import kernel
-from layerops.dispatch.warmup import warm_up
 from layerops.integrations.patch import patch
 
 globals().update({name: public_function(op) for name, op in OPS.items()})

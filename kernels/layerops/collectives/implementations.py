@@ -12,7 +12,6 @@ from layerops.dispatch.implementation import (
     Args,
     Implementation,
     UserKernel,
-    only_by_name,
     select,
 )
 from layerops.memory import is_readable, materialized, require_storage
@@ -27,9 +26,10 @@ _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES, 1)}
 
 class _SharedMemoryKernel(Implementation):
     def unsupported_reason(self, args: Args) -> str | None:
-        if reason := super().unsupported_reason(args):
-            return reason
-        return None if of_group(args[1]) else "the group's ranks do not share memory"
+        x, group = args
+        if x.is_cpu and x.dtype in self.dtypes:
+            return None if of_group(group) else "the group's ranks do not share memory"
+        return super().unsupported_reason(args)
 
 
 class _SymmetricMemoryKernel(Implementation):
@@ -52,8 +52,8 @@ _BY_PRIORITY = (
     _SharedMemoryKernel(NAME, "one_shot", cpu.one_shot, "cpu", sums.DTYPES, _is_short),
     _SharedMemoryKernel(NAME, "two_shot", cpu.two_shot, "cpu", sums.DTYPES, _is_packed),
     _BACKEND,
-    Implementation(NAME, "reference", backend.reference, prefers=only_by_name),
-    _SymmetricMemoryKernel(NAME, "symmetric", gpu.symmetric, "cuda", FLOATS, only_by_name),
+    Implementation(NAME, "reference", backend.reference),
+    _SymmetricMemoryKernel(NAME, "symmetric", gpu.symmetric, "cuda", FLOATS),
 )
 IMPLEMENTATIONS = {each.name: each for each in _BY_PRIORITY}
 

@@ -84,21 +84,21 @@ class SharedMemory:
         return RankLost(reason)
 
 
-_by_group: weakref.WeakKeyDictionary[ProcessGroup, SharedMemory | None] = (
-    weakref.WeakKeyDictionary()
-)
+# By the group's id, since a WeakKeyDictionary would add a tenth to a short call.
+_by_group: dict[int, SharedMemory | None] = {}
 os.register_at_fork(after_in_child=_by_group.clear)  # A data loader must not keep it alive.
 
 
 def of_group(group: ProcessGroup) -> SharedMemory | None:
     """None if the ranks cannot share memory. The first call is itself a collective."""
     try:
-        return _by_group[group]
+        return _by_group[id(group)]
     except KeyError:
         rank, size = group.rank(), group.size()
+    weakref.finalize(group, _by_group.pop, id(group), None).atexit = False
     segment = share(group, size * (CAPACITY + LINE))
-    _by_group[group] = SharedMemory(segment, rank, size, timeout_of(group)) if segment else None
-    return _by_group[group]
+    _by_group[id(group)] = SharedMemory(segment, rank, size, timeout_of(group)) if segment else None
+    return _by_group[id(group)]
 
 
 def shared_memory(group: ProcessGroup | None = None) -> SharedMemory:

@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,14 +23,8 @@ from layerops.logs import summary, warn_once
 from layerops.memory import seems_readable
 from layerops.spec import FLOATS, Spec
 
-
-class Backend(NamedTuple):
-    name: str  # Of its implementations, and of the package that they need.
-    device: str
-    module: str
-
-
-BACKENDS = (Backend("numba", "cpu", "cpu"), Backend("triton", "cuda", "gpu"))
+# By the name of its package, each backend's device, and its module in an op's folder.
+BACKENDS = {"numba": ("cpu", "cpu"), "triton": ("cuda", "gpu")}
 _DTYPES = {each for each in DTYPES if each in FLOATS or not each.is_floating_point}
 
 
@@ -50,13 +44,15 @@ def _variant(args: Args) -> tuple[Any, ...]:
 class BackendKernel(BuiltIn):
     """Its module is imported on first use."""
 
-    def __init__(self, spec: Spec, package: str, backend: Backend) -> None:
-        self.op, self.name, self.device = spec.name, backend.name, backend.device
-        self.dtypes, self.load_error = _DTYPES, ""
-        self._validate, self._module_name = spec.validate, f"{package}.{backend.module}"
+    def __init__(self, spec: Spec, package: str, name: str) -> None:
+        self.op, self.name, self.dtypes, self.load_error = spec.name, name, _DTYPES, ""
+        self.device, module = BACKENDS[name]
+        self._validate, self._module_name = spec.validate, f"{package}.{module}"
         self._unbuildable: set[tuple[Any, ...]] = set()
         # Before Python 3.12 a `cached_property` holds a lock, which a forked child might never get.
-        self._module = cache(self._import)
+        self.module = cache(self._import)
+        # What the module defines under a name, if anything.
+        self.export: Callable[[str], Any] = cache(lambda name: getattr(self.module(), name, None))
 
     def _import(self) -> ModuleType | None:
         if not find_spec(self.name):
@@ -73,10 +69,6 @@ class BackendKernel(BuiltIn):
     def __str__(self) -> str:
         return f"the {self.name} kernel of {self.op}"
 
-    def export(self, name: str) -> Any:
-        """What its module defines under this name, if anything."""
-        return getattr(self._module(), name, None)
-
     @property
     def function(self) -> Any:
         return self.export(self.op)
@@ -88,7 +80,7 @@ class BackendKernel(BuiltIn):
     def unsupported_reason(self, args: Args) -> str | None:
         if reason := super().unsupported_reason(args):
             return reason
-        return None if self.function else f"there is no {self.name} kernel"
+        return None if self.export(self.op) else f"there is no {self.name} kernel"
 
     def _is_unbuildable(self, args: Args) -> bool:
         return bool(self._unbuildable) and _variant(args) in self._unbuildable

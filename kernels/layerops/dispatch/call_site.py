@@ -45,7 +45,7 @@ class CallSite:
         calls = Counter({name: n for (op, name), n in self._record.items() if op == self.op.name})
         for device, count in (("cpu", self.cpu_calls), ("cuda", self.cuda_calls)):
             if count:
-                calls[self.op.first_on(device).name] += count
+                calls[self.op.implementations(device)[0].name] += count
         return calls
 
     def _call_hook(self, *args: Any) -> Any:

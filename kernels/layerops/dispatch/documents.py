@@ -1,13 +1,16 @@
-"""Finds and reads manifests and tuning tables. A bad one is reported, and costs only itself.
+"""Finds and reads manifests, their sources and tuning tables. A bad one costs only itself.
 
 They lie in `layerops.promoted`, and in each package of the entry-point group `layerops.kernels`.
 """
 
+import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from importlib.metadata import distributions
-from importlib.util import find_spec
+from importlib.util import decode_source, find_spec
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +66,7 @@ class Document:
 
     def source(self, key: str) -> Path:
         """The file of a manifest's "kernel", or of its "reference"."""
-        return self.path.with_name(f"{self.content[key].partition(':')[0]}.py")
+        return self.path.with_name(f"{str(self.content[key]).partition(':')[0]}.py")
 
 
 def _read(path: Path, kind: str) -> dict[str, Any]:
@@ -76,7 +79,7 @@ def _read(path: Path, kind: str) -> dict[str, Any]:
 
 
 @cache
-def documents(kind: str) -> list[Document]:
+def _every(kind: str) -> list[Document]:
     found = []
     for package, folder in folders():
         # A name with a leading dot is macOS's metadata, or an editor's lock.
@@ -84,3 +87,20 @@ def documents(kind: str) -> list[Document]:
             with left_out_on_error(path):
                 found.append(Document(package, path, _read(path, kind)))
     return found
+
+
+def documents(kind: str, op: str) -> list[Document]:
+    return [each for each in _every(kind) if each.content["op"] == op]
+
+
+def digests_of(path: Path) -> set[str]:
+    """Of its bytes and of its text, since a checkout may change its line endings."""
+    content = path.read_bytes()
+    return {hashlib.sha256(each).hexdigest() for each in (content, decode_source(content).encode())}
+
+
+def load(package: str, address: str) -> Callable[..., Any]:
+    module, _, name = address.partition(":")
+    if not callable(function := getattr(import_module(f"{package}.{module}"), name)):
+        raise TypeError(f"{name} is not a function")
+    return function

@@ -19,10 +19,6 @@ class Unsupported(RuntimeError):
     """An implementation that was asked for by name cannot take this input."""
 
 
-def only_by_name(*args: Any) -> bool:
-    return False
-
-
 @dataclass(eq=False)
 class Implementation:
     op: str
@@ -62,7 +58,10 @@ class Implementation:
 def select(
     implementations: Sequence[Implementation], args: Args, name: str | None = None
 ) -> Implementation:
-    """The one of that name, or else the first that supports the call and is preferred for it."""
+    """The one of that name, or else the first that supports the call and is preferred for it.
+
+    So those that follow one that takes every call run only by name.
+    """
     for each in implementations:
         if name is None:
             if not each.unsupported_reason(args) and each.is_preferred(args):
@@ -99,7 +98,10 @@ class UserKernel(Implementation):
         supports = traits_of(self.function).supports
         return None if supports is None or supports(*args) else "outside its `supports`"
 
-    def run(self, args: Args, tuned: dict[str, Any] | None = None) -> Any:
-        scope.count(self.op, self.name)
+    def run(self, args: Args) -> Any:
+        return self._call(args, {})
+
+    def _call(self, args: Args, tuned: dict[str, Any]) -> Any:
+        scope.count(self.op, name_of(self.function))
         with scope.extended({self.op: self._nested(args)}):
-            return call_on_copies(self.function, args, tuned or {})
+            return call_on_copies(self.function, args, tuned)

@@ -15,7 +15,6 @@ from layerops.dispatch.implementation import (
     Unsupported,
     UserKernel,
     dispatch,
-    only_by_name,
     select,
 )
 from layerops.dispatch.inductor import compiled
@@ -25,7 +24,10 @@ from layerops.spec import Spec
 
 
 def _are_readable(args: Args) -> bool:
-    return all(is_readable(arg) for arg in args if isinstance(arg, Tensor))
+    for arg in args:  # noqa: SIM110  # A generator would add a twentieth to a short call.
+        if isinstance(arg, Tensor) and not is_readable(arg):
+            return False
+    return True
 
 
 class Op:
@@ -33,21 +35,23 @@ class Op:
         self.spec, self.name = spec, spec.name
         self.signature = inspect.signature(spec.reference)
         self.traceable = library.register(spec, self.run)
-        self.kernels = {each.name: BackendKernel(spec, package, each) for each in BACKENDS}
+        self.kernels = {name: BackendKernel(spec, package, name) for name in BACKENDS}
         self._reference = BuiltIn(self.name, "reference", spec.reference)
         aten = BuiltIn(self.name, "aten", spec.aten, prefers=self._prefers_aten)
         self._built_in: tuple[Implementation, ...] = (
             *self.kernels.values(),
             *([aten] if spec.aten else []),
             self._reference,
-            BuiltIn(self.name, "compiled", compiled(spec), prefers=only_by_name),
+            BuiltIn(self.name, "compiled", compiled(spec)),
         )
         self.by_name = {each.name: each for each in self._built_in}
-        self.implementations = cache(self._with_promoted)
-
-    def _with_promoted(self) -> tuple[Implementation, ...]:
         make = partial(PromotedKernel, names=[*self.signature.parameters], nested=self._default)
-        return *load_promoted(self.name, make), *self._built_in
+        self.promoted = cache(partial(load_promoted, self.name, make))
+        self.for_device = cache(lambda device: self.implementations(device.type))
+
+    def implementations(self, device: str) -> tuple[Implementation, ...]:
+        every = (*self.promoted(), *self._built_in)
+        return tuple(each for each in every if each.device in (device, None))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -63,17 +67,15 @@ class Op:
             f"{self.name} has no implementation {name!r}; it has {', '.join(self.names)}"
         )
 
-    def first_on(self, device: str) -> Implementation:
-        return next(each for each in self.implementations() if each.device == device)
-
     def fast_path(self, device: str) -> Callable[..., Any] | None:
         """What `run` comes to for plain arguments. A promoted kernel has no such path."""
-        return self.first_on(device).fast_path()
+        return self.implementations(device)[0].fast_path()
 
     def run(self, *args: Any) -> Any:
         """Run the chosen implementation on plain tensors, outside autograd."""
         self.spec.validate(*args)
-        choice, implementations = scope.current.get().choices.get(self.name), self.implementations()
+        choice = scope.current.get().choices.get(self.name)
+        implementations = self.for_device(args[0].device)
         if not _are_readable(args):
             self._require_storage(args)
             args = tuple(materialized(arg) if isinstance(arg, Tensor) else arg for arg in args)
@@ -102,5 +104,7 @@ class Op:
 
     def _prefers_aten(self, *args: Any) -> bool:
         """Only where a kernel has a `prefers_<op>` is `aten` known to take every input."""
-        kernels = self.kernels.values()
-        return any(not each.unsupported_reason(args) and each.prefers for each in kernels)
+        for kernel in self.kernels.values():
+            if not kernel.unsupported_reason(args):
+                return kernel.prefers is not None
+        return False

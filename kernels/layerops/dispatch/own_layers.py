@@ -13,25 +13,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from layerops.dispatch import manifest_v1, scope
-from layerops.dispatch.documents import Document, folders, require
+from layerops.dispatch.documents import Document, digests_of, documents, folders, load, require
 from layerops.dispatch.entry import is_transformed, needs_dispatcher
 from layerops.dispatch.implementation import Args, Implementation, dispatch
 from layerops.dispatch.parameters import Parameters, is_scalar
-from layerops.dispatch.promoted_kernels import (
-    NOT_COVERED,
-    PromotedKernel,
-    digests_of,
-    load,
-    load_promoted,
-    manifests,
-)
+from layerops.dispatch.promoted_kernels import NOT_COVERED, PromotedKernel, load_promoted
 from layerops.dispatch.traits import call_on_copies
 from layerops.logs import left_out_on_error
 
 
 def _reference(name: str) -> tuple[Callable[..., Any], set[str]]:
     """With its digests. It is found by its file's name too, so that it outlives a bad manifest."""
-    layers = (each for each in manifests(name) if isinstance(each.content.get("reference"), str))
+    layers = (each for each in documents("kernel", name) if "reference" in each.content)
     named = [(each.package, each.source("reference")) for each in layers]
     usual = ((package, folder / f"{name}__reference.py") for package, folder in folders())
     for package, path in dict.fromkeys([*named, *(each for each in usual if each[1].exists())]):

@@ -1,59 +1,33 @@
 """Promoted kernels: each runs for what its check covered, and a bad one costs only itself."""
 
-import hashlib
-import importlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from importlib.util import decode_source
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from layerops.dispatch import manifest_v1
-from layerops.dispatch.documents import Document, documents, require
+from layerops.dispatch.documents import Document, digests_of, documents, load, require
 from layerops.dispatch.guards import SCHEMA, Call, Guards, TensorType, describe
 from layerops.dispatch.hardware import is_compatible
-from layerops.dispatch.implementation import Args, Implementation, UserKernel
+from layerops.dispatch.implementation import Args, UserKernel
 from layerops.dispatch.traits import traits_of
-from layerops.dispatch.tuning_tables import (
-    CACHE_SIZE,
-    OUT_OF_MEMORY,
-    TuningTable,
-    float_dtypes,
-    tuning_table,
-)
+from layerops.dispatch.tuning_tables import CACHE_SIZE, OUT_OF_MEMORY, float_dtypes, tuning_table
 from layerops.logs import left_out_on_error, summary, warn_once
 
 NOT_COVERED = "its check did not cover this call"
 
 
-def digests_of(path: Path) -> set[str]:
-    """Of its bytes and of its text, since a checkout may change its line endings."""
-    content = path.read_bytes()
-    return {hashlib.sha256(each).hexdigest() for each in (content, decode_source(content).encode())}
-
-
-def load(package: str, address: str) -> Callable[..., Any]:
-    module, _, name = address.partition(":")
-    if not callable(function := getattr(importlib.import_module(f"{package}.{module}"), name)):
-        raise TypeError(f"{name} is not a function")
-    return function
-
-
-class PromotedKernel(Implementation):
-    """`names` are the op's parameters, and `nested` is as for a `UserKernel`.
-
-    Its source is imported for the first call that its manifest covers.
-    """
+class PromotedKernel(UserKernel):
+    """`names` are the op's parameters. Its source is imported for the first call that it takes."""
 
     def __init__(
         self, document: Document, names: Sequence[str], nested: Callable[[Args], str | None]
     ) -> None:
         self.document, self.manifest = document, (manifest := document.content)
-        name = manifest["kernel"].partition(":")[2]
-        super().__init__(manifest["op"], name, None, manifest["device"])
-        self.names, self._nested = names, nested
+        super().__init__(manifest["op"], None, nested)
+        self.name, self.device = manifest["kernel"].partition(":")[2], manifest["device"]
+        self.names = names
         self.siblings: Sequence[PromotedKernel] = ()
         self.guards: Guards | None = None
         self.chips: list[dict[str, Any]] = []
@@ -92,6 +66,7 @@ class PromotedKernel(Implementation):
             if self.manifest["digest"] not in digests_of(source := self.document.source("kernel")):
                 raise ValueError(f"{source.name} is not the source that was checked")
             self.function = load(self.document.package, self.manifest["kernel"])
+            self.tuning = tuning_table(self.op, self.name, self.manifest["digest"])
         return True
 
     def takes(self, named: Iterable[tuple[str, Any]], args: Args, kwargs: dict[str, Any]) -> bool:
@@ -116,13 +91,8 @@ class PromotedKernel(Implementation):
             self._is_disabled = True
             warn_once(f"{self} is left out ({summary(error)})")
 
-    @property
-    def tuning(self) -> TuningTable:
-        return tuning_table(self.op, self.name, self.manifest["digest"])
-
     def run(self, args: Args) -> Any:
-        kernel = UserKernel(self.op, self.function, self._nested)
-        return self.tuning.attempt(partial(kernel.run, args), args)
+        return self.tuning.attempt(partial(self._call, args), args)
 
     def recover(self, error: Exception, args: Args, fallback: Callable[[], Any]) -> Any:
         """If the fallback raises too, the fault is the call's, and the kernel stays."""
@@ -131,13 +101,9 @@ class PromotedKernel(Implementation):
         return result
 
 
-def manifests(op: str) -> list[Document]:
-    return [each for each in documents("kernel") if each.content["op"] == op]
-
-
 def load_promoted(op: str, make: Callable[[Document], PromotedKernel]) -> list[PromotedKernel]:
     kernels: list[PromotedKernel] = []
-    for document in manifests(op):
+    for document in documents("kernel", op):
         with left_out_on_error(document.path):
             kernels.append(make(document))
             kernels[-1].siblings = kernels

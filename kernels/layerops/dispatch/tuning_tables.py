@@ -88,8 +88,7 @@ class TuningTable:
 @cache
 def tuning_table(op: str, kernel: str, digest: str = "") -> TuningTable:
     """A table counts only for the very source that was tuned."""
-    every = (document.content for document in documents("tuning"))
-    tables = [table for table in every if (table["op"], table["kernel"]) == (op, kernel)]
+    tables = [each.content for each in documents("tuning", op) if each.content["kernel"] == kernel]
     winners = [each for table in tables if table["digest"] == digest for each in table["winners"]]
     if digest and tables and not winners:
         warn_once(f"{kernel} as {op} runs untuned: its tables are for other versions of its source")

@@ -39,7 +39,7 @@ _thread = threading.local()
 
 
 class _Workspace:
-    """What all blocks share for one token: the rotary table, and room for their middle results."""
+    """What the blocks share for a token: the rotary table, and room for intermediate results."""
 
     def __init__(self, x: Tensor, angles: Any, sizes: tuple[int, int, int, int]) -> None:
         self.angles, self.kind = angles, (x.shape, x.dtype, sizes)

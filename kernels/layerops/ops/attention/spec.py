@@ -86,19 +86,9 @@ def _inputs(
     )
 
 
-def _cost(
-    itemsize: int,
-    batch: int,
-    kv_heads: int,
-    group: int,
-    queries: int,
-    keys: int,
-    head_size: int,
-    causal: bool,
-    sharpness: float,
-) -> Cost:
+def _cost(itemsize: int, queries: int, keys: int, causal: bool, group: int, **sizes: Any) -> Cost:
     seen = queries * keys - causal * queries * (queries - 1) // 2
-    channels = batch * kv_heads * head_size
+    channels = sizes["batch"] * sizes["kv_heads"] * sizes["head_size"]
     return Cost(2 * channels * (group * queries + keys) * itemsize, 4 * channels * group * seen)
 
 

@@ -9,12 +9,12 @@ from layerops.cpu.norms import FUSED_ADD, GEMMA, RMS, kernels, launch
 _PLAIN, _GEMMA, _FUSED = map(kernels, (RMS, GEMMA, FUSED_ADD))
 into_rms_norm = partial(launch, _PLAIN.table, RMS)
 into_gemma_rms_norm = partial(launch, _GEMMA.table, GEMMA)
-_into_fused = partial(launch, _FUSED.table, FUSED_ADD)
 
 
 def try_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     out = empty_like(x)
-    return out if into_rms_norm(out._cdata, 0, x._cdata, 0, weight._cdata, eps) else None
+    is_done = launch(_PLAIN.table, RMS, out._cdata, 0, x._cdata, 0, weight._cdata, eps)
+    return out if is_done else None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -23,7 +23,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def try_gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     out = empty_like(x)
-    return out if into_gemma_rms_norm(out._cdata, 0, x._cdata, 0, weight._cdata, eps) else None
+    is_done = launch(_GEMMA.table, GEMMA, out._cdata, 0, x._cdata, 0, weight._cdata, eps)
+    return out if is_done else None
 
 
 def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -34,7 +35,8 @@ def try_fused_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor] | None:
     out, sums = empty_like(x), empty_like(x)
-    if _into_fused(out._cdata, sums._cdata, x._cdata, residual._cdata, weight._cdata, eps):
+    other, table = residual._cdata, _FUSED.table
+    if launch(table, FUSED_ADD, out._cdata, sums._cdata, x._cdata, other, weight._cdata, eps):
         return out, sums
     return None
 
