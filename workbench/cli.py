@@ -129,10 +129,11 @@ def _reports(command: str, options: dict[str, Any]) -> Iterator[Any]:
         has_agreed = options.pop("yes")
         options["confirm"] = lambda diff: _confirm(diff, has_agreed)
     if command == "bench" and options["op"] == "all":
-        from workbench.api.coverage import implementations
+        from workbench.api.coverage import backends, implementations
 
+        on_cpu = {name for name, device in backends().items() if device == "cpu"}
         calls = [
-            options | {"op": op} for op, names in implementations().items() if "numba" in names
+            options | {"op": op} for op, names in implementations().items() if on_cpu & {*names}
         ]
     for call in calls:
         with contextlib.redirect_stdout(sys.stderr):  # A candidate's prints must not spoil JSON.

@@ -49,7 +49,7 @@ def _be_a_rank(function, rank, size, timeout, folder):
 
 
 def _serve():
-    import layerops.collectives.choosing  # noqa: F401
+    import layerops.collectives.implementations  # noqa: F401
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     for line in sys.stdin:

@@ -197,7 +197,9 @@ def staged_for_symmetric_memory(rank):
     library = torch.library.Library("symm_mem", "IMPL")
     for name in ("one_shot_all_reduce", "two_shot_all_reduce_"):
         library.impl(name, functools.partial(stand_in, name), "CPU")
-    with mock.patch.multiple(gpu.symmetric_memory, empty=torch.empty, rendezvous=mock.DEFAULT):
+    with mock.patch.multiple(
+        "torch.distributed._symmetric_memory", empty=torch.empty, rendezvous=mock.DEFAULT
+    ):
         for x in (torch.randn(5, 3).T.half(), torch.randn(2**21 + 3).bfloat16(), torch.ones(0)):
             torch.testing.assert_close(gpu.symmetric(x), reference(x))
     return len(used)

@@ -7,7 +7,7 @@ import numba
 import pytest
 from numba.core import compiler
 
-from layerops.cpu.compiling import compile_entry
+from layerops.cpu.jit import compile_entry
 from test_production import python
 
 

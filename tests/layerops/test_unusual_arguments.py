@@ -9,8 +9,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves
 
 import layerops
+from layerops.dispatch.call_site import CallSite
 from layerops.dispatch.registry import OPS
-from layerops.dispatch.sites import Site
 from test_production import TUNED, arguments
 
 
@@ -39,7 +39,7 @@ def freed(x, kept_bytes=0):
 def paths(op):
     """With arguments that have opened the shortest of them."""
     args = arguments(op, **{"attention": {"queries": 2}, "linear": {"bias": True}}.get(op, {}))
-    functions = [getattr(layerops, op), Site("a layer", OPS[op], None, None, set()).call]
+    functions = [getattr(layerops, op), CallSite("a layer", OPS[op], None, None, set()).call]
     functions.append(getattr(torch.ops.layerops, op))
     for function in functions * 2:
         function(*args)

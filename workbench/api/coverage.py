@@ -9,11 +9,9 @@ from workbench.core.case import DTYPES, Cases, parse_cases, several
 from workbench.core.reports.coverage import STANDS_IN, CoverageData, Entry
 from workbench.jobs import target_choice
 from workbench.jobs.base import Job
-from workbench.jobs.implementations.job import list_implementations
+from workbench.jobs.implementations.job import list_backends, list_implementations
 from workbench.views import text
 from workbench.workers import pool
-
-_HOMES = {"numba": ("cpu",), "triton": ("cuda", "rocm")}
 
 
 class CoverageReport(CoverageData):
@@ -29,15 +27,19 @@ def implementations(ops: Iterable[str] | None = None) -> dict[str, tuple[str, ..
     return pool.run(Job(list_implementations, targets.CPU, names))
 
 
-def _runs_on(name: str, target: str) -> bool:
-    if name in _HOMES:
-        return target.removeprefix("fake:").partition(":")[0] in _HOMES[name]
+def backends() -> dict[str, str]:
+    return pool.run(Job(list_backends, targets.CPU, None))
+
+
+def _runs_on(device: str | None, target: str) -> bool:
+    if device:  # torch calls AMD's GPUs "cuda" too.
+        return target.removeprefix("fake:").partition(":")[0].replace("rocm", "cuda") == device
     return not target.startswith("fake")  # On a fake device, the CPU would be running them.
 
 
 def _entry(op: str, name: str, target: str, has: tuple[str, ...], cases: Cases) -> Entry:
     if name not in has:
-        tuned = [each for each in _HOMES if each in has]
+        tuned = [each for each in backends() if each in has]
         gap = f"it has a {tuned[0]} kernel, and no {name} one" if tuned else ""
         return Entry(op, name, target, dict.fromkeys(DTYPES, STANDS_IN), gap)
     report = check(op, name, target=target, cases=cases, keep_going=True, echo=False)
@@ -68,10 +70,15 @@ def coverage(
     places = several(
         targets or ["cpu", target_choice.default_target().name, "fake:cuda", "fake:rocm"]
     )
-    names = several(only or ("reference", "compiled", *_HOMES))
+    devices = backends()
+    names = several(only or ("reference", "compiled", *devices))
     known = implementations(ops or None)
     plan = [
-        (op, n, t) for op in known for n in names for t in dict.fromkeys(places) if _runs_on(n, t)
+        (op, n, t)
+        for op in known
+        for n in names
+        for t in dict.fromkeys(places)
+        if _runs_on(devices.get(n), t)
     ]
     report = CoverageReport(len(plan))
     for op, name, target in plan:

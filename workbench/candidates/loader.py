@@ -83,11 +83,13 @@ def prefer_modules(snapshot: Snapshot) -> None:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        # Histories and generated tests from the first release know the class by this name.
+        # Histories and generated tests from the first release know two classes by these names.
         if (module, name) == ("workbench.checking.subject", "Chosen"):
             from workbench.candidates.chosen import Chosen  # It imports torch.
 
             return Chosen
+        if (module, name) == ("layerops.dispatch.limits", "Limits"):
+            module, name = "layerops.dispatch.traits", "KernelTraits"
         return super().find_class(module, name)
 
 

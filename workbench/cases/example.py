@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
-from layerops.dispatch.binding import Parameters
-from layerops.dispatch.limits import limits_of
+from layerops.dispatch.parameters import Parameters
+from layerops.dispatch.traits import traits_of
 from layerops.spec import ROWS, WIDTH, Dim
 from workbench.cases import scalars, values
 from workbench.cases.input_factory import CaseInputFactory, Inputs, Role
@@ -155,10 +155,10 @@ class ExampleProblem(Problem):
                 label = f"{name.replace(' ', '_')}.{axis}"
                 # A size of one is usually there to broadcast, but a batch of one is still a batch.
                 if is_leading and (size == 1 or size not in fixed) and size:
-                    dims[label] = Dim(size, ROWS.edges, is_batch=True)
+                    dims[label] = Dim(size, ROWS.edge_cases, is_batch=True)
                     by_size[size] = label
                 elif size not in fixed and size != 1 and size not in by_size:
-                    dims[label] = Dim(size, WIDTH.edges if is_last else _INNER_EDGES)
+                    dims[label] = Dim(size, WIDTH.edge_cases if is_last else _INNER_EDGES)
                     by_size[size] = label
                 broadcasts = size == 1 and (axis > 0 or tensor.ndim != first.ndim)
                 self._axes[name].append(None if broadcasts else by_size.get(size))
@@ -214,7 +214,7 @@ class ExampleProblem(Problem):
 
     @property
     def usual(self) -> Case:
-        sizes = {name: dim.usual for name, dim in self.dims.items()}
+        sizes = {name: dim.default for name, dim in self.dims.items()}
         return Case(self.dtypes[0]).changed(**sizes, **self._usual)
 
     def complete(self, partial: Case, has_values: bool = True) -> Case:
@@ -314,7 +314,7 @@ class ExampleProblem(Problem):
     def declared_writes(self, function: Function) -> tuple[str, ...]:
         renamed = dict(zip(_positional_names(function, len(self._positional)), self._positional))
         written: list[str] = []
-        for declared in limits_of(function).mutates:
+        for declared in traits_of(function).mutates:
             ours = renamed.get(declared, declared)
             if not (found := [name for name in self._axes if name.partition("[")[0] == ours]):
                 raise TypeError(f"mutates names {declared!r}, which is not a tensor argument")

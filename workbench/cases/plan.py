@@ -16,8 +16,8 @@ _VERY_LONG = 16_384
 
 
 def _least(dim: Dim) -> int:
-    lowest = max(min(dim.edges), min(dim.usual, 3 if dim.is_batch else 5))
-    return min(dim.usual, -(-lowest // dim.step) * dim.step)
+    lowest = max(min(dim.edge_cases), min(dim.default, 3 if dim.is_batch else 5))
+    return min(dim.default, -(-lowest // dim.step) * dim.step)
 
 
 class _Planner:
@@ -48,7 +48,7 @@ class _Planner:
         moved = (
             case.changed(**{other: edge})
             for other, dim in self.problem.dims.items()
-            for edge in dim.edges
+            for edge in dim.edge_cases
             if other != name
         )
         found = next(filter(self.problem.allows, itertools.chain([case], moved)), None)
@@ -87,8 +87,8 @@ class _Planner:
             for layout in ("contiguous", "sliced", "permuted"):
                 yield self.with_batch(10, rank=3, layout=layout)
         for name, dim in problem.dims.items():
-            yield from filter(None, (self.with_edge(name, size) for size in dim.edges))
-            if not dim.is_batch and (longest := self.with_edge(name, max(dim.edges))):
+            yield from filter(None, (self.with_edge(name, size) for size in dim.edge_cases))
+            if not dim.is_batch and (longest := self.with_edge(name, max(dim.edge_cases))):
                 yield longest.changed(values="offset")  # Long sums overflow, or drop their tail.
         if problem.is_example:  # Its sizes may be tied in ways that we cannot see.
             inner = [name for name, dim in problem.dims.items() if not dim.is_batch]
@@ -101,7 +101,7 @@ class _Planner:
             if type(choices[0]) is not bool or (not choices[0]) not in choices:
                 continue
             for name, dim in problem.dims.items():
-                for case in filter(None, (self.with_edge(name, size) for size in dim.edges)):
+                for case in filter(None, (self.with_edge(name, size) for size in dim.edge_cases)):
                     if problem.size(case) <= _BUDGET:
                         yield case.changed(**{option: not case[option]}, dtype=next(self._rotation))
 
@@ -109,7 +109,7 @@ class _Planner:
         problem, pick = self.problem, self.random.choice
         while True:
             sizes = {
-                name: dim.step * self.random.randint(1, max(1, pick(dim.edges) // dim.step))
+                name: dim.step * self.random.randint(1, max(1, pick(dim.edge_cases) // dim.step))
                 for name, dim in problem.dims.items()
             }
             if problem.is_example and problem.options:  # Not all of its combinations are allowed.

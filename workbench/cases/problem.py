@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from layerops.dispatch.limits import limits_of
-from layerops.dispatch.op import Op, written_positions
+from layerops.dispatch.op import Op
+from layerops.dispatch.traits import traits_of, written_positions
 from layerops.spec import Dim
 from workbench.cases.input_factory import CaseInputFactory, Inputs
 from workbench.core.case import (
@@ -83,7 +83,7 @@ class Problem(ABC):
 
     @property
     def usual(self) -> Case:
-        sizes = {name: dim.usual for name, dim in self.dims.items()}
+        sizes = {name: dim.default for name, dim in self.dims.items()}
         return Case(self.dtypes[0]).changed(**sizes, **{n: v[0] for n, v in self.options.items()})
 
     @property
@@ -189,7 +189,7 @@ def signature_of(function: Function) -> inspect.Signature | None:
 
 def keywords_of(function: Function) -> dict[str, float]:
     """The keywords that it names and its `supports` takes, each with its position."""
-    supports = limits_of(function).supports
+    supports = traits_of(function).supports
     found: dict[str, float] = {}
     for at, each in enumerate((signature_of(function) or inspect.Signature()).parameters.values()):
         if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):

@@ -23,13 +23,7 @@ class AuthorPanel(Panel):
 
     def build(self) -> Sequence[Any]:
         self._drafts: dict[Path, Draft] = {}
-        is_own = self.session.layer.reference
-        self.origin = labelled(
-            Dropdown,
-            "Start from",
-            190,
-            options=["reference"] if is_own else ["triton", "numba", "reference"],
-        )
+        self.origin = labelled(Dropdown, "Start from", 190)
         self.address = labelled(Text, "or watch", 300, placeholder="my_kernel.py:function")
         self.editor = Textarea(layout={"width": "98%", "height": "360px"}).add_class(
             "workbench-editor"
@@ -37,11 +31,16 @@ class AuthorPanel(Panel):
         self.saver, self.listing = self.button("Save and check", self.save), HTML()
         self.loader, self.set_aside = self.button("Load the file", self.load), HTML()
         self.editor.observe(self.guarded(self._on_typing), "value")
+        self.on("implementations", self._offer_origins)
         self.on("snapshot edits", self._draw)
         copy = self.button("Open a copy", lambda: self.start_from(self.origin.value))
         watch = self.button("Watch", lambda: self.watch(self.address.value.strip()))
         top, below = row(self.origin, copy, self.address, watch), row(self.saver, self.loader)
         return [top, self.listing, self.editor, below, self.set_aside]
+
+    def _offer_origins(self) -> None:
+        names = reversed(self.session.implementations or ("reference",))
+        self.origin.options = [name for name in names if name != "compiled"]
 
     def watch(self, address: str) -> None:
         """Check "file.py:function" now, and whenever it or a file that it imports is saved."""

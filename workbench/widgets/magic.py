@@ -40,7 +40,7 @@ def _require_known(op: str, name: str, namespace: dict[str, Any]) -> None:
     layers = {listener.op for listener in [*cells.listeners] if listener.op}
     if op in layers or (op != name and callable(namespace.get(op))):
         return
-    from layerops.collectives.names import NAME
+    from layerops.collectives.entry import NAME
     from layerops.dispatch.registry import OPS
 
     if op not in (known := sorted({*OPS, NAME, *layers})):

@@ -228,7 +228,7 @@ class Session(State):
         shown = report.failure.first if report.failure else nearest or next(iter(self.grid), None)
         self.case = shown and shown.case
         self._follow_up()
-        if not self.layer.reference and "reference" not in self.candidates:
+        if not self.layer.reference and not self.implementations:
             self.runner.submit(Task(_LIST, "listing implementations", self._list, self._on_list))
         self._remember(report)
 
@@ -241,6 +241,7 @@ class Session(State):
         return pool.run(Job(list_implementations, self.where(), ops, cancel=stop))[ops[0]]
 
     def _on_list(self, names: tuple[str, ...]) -> None:
+        self.implementations = names
         for name in names:
             if name not in self.candidates:
                 self._register(Snapshot(name, implementation=True))

@@ -39,6 +39,7 @@ class State(HasTraits):
     # The state.
     snapshot = Anything()
     names = Tuple()
+    implementations = Tuple()  # The op's own, once a worker has listed them.
     activity = Unicode()
     progress = Tuple((0, 0))
     last_run = Anything()

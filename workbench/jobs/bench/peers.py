@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import torch
 
-from layerops.dispatch.compiled import with_own_code
+from layerops.dispatch.inductor import copy_function
 from workbench.candidates.capture import PRODUCTION
 from workbench.cases.input_factory import Inputs
 from workbench.cases.problem import Function, OpProblem, Problem
@@ -21,7 +21,7 @@ PeerFactory = Callable[[Case, Inputs], Function | None]
 def _compiled(reference: Function, case: Case) -> Function:
     """For this very shape, which is torch.compile at its fastest."""
     function = reference if inspect.isfunction(reference) else lambda *a, **k: reference(*a, **k)
-    return torch.compile(with_own_code(function), dynamic=False)
+    return torch.compile(copy_function(function), dynamic=False)
 
 
 def _weight(inputs: Inputs) -> list[torch.Tensor]:

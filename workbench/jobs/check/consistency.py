@@ -19,9 +19,9 @@ def _probes(case_runner: CaseRunner, dtypes: Sequence[str]) -> Iterator[Case]:
     usual = problem.usual.changed(**dict.fromkeys(problem.batch_dims, _BATCH))
     yield from (usual.changed(dtype=dtype) for dtype in dtypes)
     for name, dim in problem.dims.items():
-        longer = [usual.changed(dtype=dtypes[0], **{name: edge}) for edge in dim.edges]
+        longer = [usual.changed(dtype=dtypes[0], **{name: edge}) for edge in dim.edge_cases]
         fitting = [c for c in longer if problem.size(c) <= _MOST_ELEMENTS and problem.allows(c)]
-        if fitting and not dim.is_batch and fitting[-1][name] > dim.usual:
+        if fitting and not dim.is_batch and fitting[-1][name] > dim.default:
             yield fitting[-1]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from layerops.dispatch.binding import is_scalar
+from layerops.dispatch.parameters import is_scalar
 from workbench.cases.layouts import same_bits
 from workbench.core.case import Case
 from workbench.core.reports.check import Cause, rounded
@@ -171,8 +171,8 @@ def _needs(case_runner: CaseRunner, first: CaseRun, shrunk: Shrunk) -> Iterator[
             value = case.config if name == "config" else case[name]
             yield Cause(f"{name}={value}", f"it passes with {name}={passes[name]}")
     for name, dim in case_runner.problem.dims.items():
-        is_threshold = passes.get(name) == smallest[name] - dim.step and case[name] != dim.usual
-        is_size_bound = first.result.kind != "biased" and smallest[name] > dim.usual
+        is_threshold = passes.get(name) == smallest[name] - dim.step and case[name] != dim.default
+        is_size_bound = first.result.kind != "biased" and smallest[name] > dim.default
         if name in passes and (smallest[name] == 0 or (is_threshold and is_size_bound)):
             yield Cause(f"{name}={smallest[name]}", f"it passes with {name}={passes[name]}")
     is_numeric = first.result.kind in (*_WRONG_RESULTS, "biased")

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 import layerops
-from layerops.dispatch.limits import limits_of
 from layerops.dispatch.registry import find
+from layerops.dispatch.traits import traits_of
 from workbench.candidates import attributes
 from workbench.candidates.capture import PRODUCTION
 from workbench.candidates.chosen import Chosen
@@ -36,7 +36,7 @@ def implementation(problem: Problem | None, name: str, is_direct: bool = False) 
     except ValueError as error:
         raise UsageError(f"{error}, and a file's function is given as 'file.py:function'") from None
 
-    return problem.op.implementation(name) or public if is_direct else Chosen(problem.name, name)
+    return problem.op.by_name[name].function if is_direct else Chosen(problem.name, name)
 
 
 def parameters_of(function: Function) -> str:
@@ -73,7 +73,7 @@ def with_parameters(function: Function, parameters: tuple[tuple[str, Any], ...])
             f"a parameter to tune is a keyword argument of the kernel, and it {error}"
         ) from None
     bound = functools.partial(function, **dict(parameters))
-    vars(bound)["kernel_limits"] = limits_of(function)
+    vars(bound)["kernel_limits"] = traits_of(function)
     return bound
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from layerops.dispatch.compiled import with_own_code
+from layerops.dispatch.inductor import copy_function
 from workbench.cases.problem import Function
 from workbench.core.errors import Declined, KernelFault
 from workbench.core.tracebacks import describe, headline
@@ -46,7 +46,7 @@ def _opcheck(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _compiled(function: Function, *args: Any, **kwargs: Any) -> Any:
-    whole = with_own_code(lambda *args, **kwargs: function(*args, **kwargs))
+    whole = copy_function(lambda *args, **kwargs: function(*args, **kwargs))
     try:
         return torch.compile(whole, fullgraph=True)(*args, **kwargs)
     except torch._dynamo.exc.TorchDynamoException as error:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerops.dispatch.limits import limits_of
+from layerops.dispatch.traits import traits_of
 from workbench.candidates import loader
 from workbench.candidates.chosen import Chosen
 from workbench.candidates.snapshot import Snapshot
@@ -118,7 +118,7 @@ class Runner:
             weights,
             keywords_of(self.function),
             self.device.observations.attributes,
-            limits_of(self.function).tf32,
+            traits_of(self.function).tf32,
             ran_on,
         )
 
@@ -144,8 +144,9 @@ class Runner:
         """Why it declines these inputs, if it does."""
         args, kwargs = self.problem.arguments(inputs.values)
         if self.snapshot.implementation and isinstance(self.problem, OpProblem):
-            return self.problem.op.obstacle(self.snapshot.name, args)
-        supports = limits_of(self.function).supports
+            named = self.problem.op.by_name.get(self.snapshot.name)
+            return named.unsupported_reason(args) if named else None
+        supports = traits_of(self.function).supports
         return "outside its `supports`" if supports and not supports(*args, **kwargs) else None
 
     @property

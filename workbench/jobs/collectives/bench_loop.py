@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from layerops.collectives.names import IMPLEMENTATIONS
+from layerops.collectives.implementations import IMPLEMENTATIONS
 from workbench.candidates.capture import PRODUCTION
 from workbench.core.case import Case
 from workbench.core.errors import KernelFault, UsageError

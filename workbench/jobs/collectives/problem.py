@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from layerops.collectives.backend import sum_in_order
-from layerops.collectives.names import NAME
+from layerops.collectives.entry import NAME
 from layerops.spec import ROWS, WIDTH
 from workbench.cases.input_factory import CaseInputFactory, Inputs
 from workbench.cases.problem import Arguments, Function, Problem

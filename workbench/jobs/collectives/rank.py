@@ -12,9 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import layerops
-from layerops.collectives import choosing
-from layerops.dispatch.limits import limits_of
-from layerops.dispatch.op import written_positions
+from layerops.collectives.implementations import IMPLEMENTATIONS
+from layerops.dispatch.traits import traits_of, written_positions
 from workbench.candidates.capture import PRODUCTION
 from workbench.candidates.snapshot import Snapshot
 from workbench.cases.layouts import CannotAllocate, GuardedTensor, same_bits
@@ -83,9 +82,10 @@ class Rank:
             placed = GuardedTensor(source, own, 0, self._device.torch_device)
         except CannotAllocate as reason:
             raise Declined(str(reason)) from None
-        supports = limits_of(self._function).supports
+        supports = traits_of(self._function).supports
         if self._choice:
-            unsupported_reason = choosing.obstacle(self._choice, placed.tensor, self._group)
+            chosen = IMPLEMENTATIONS[self._choice]
+            unsupported_reason = chosen.unsupported_reason((placed.tensor, self._group))
         elif not supports or supports(placed.tensor, self._group):
             unsupported_reason = None
         else:
@@ -97,7 +97,7 @@ class Rank:
     def _gathered(self, unsupported_reason: str | None) -> list[str | None]:
         """If one rank declines a case, all must."""
         found = [unsupported_reason] * self._setup.size
-        if limits_of(self._function).supports:
+        if traits_of(self._function).supports:
             dist.all_gather_object(found, unsupported_reason)
         return found
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from layerops.collectives import names
+from layerops.collectives import implementations
 from workbench.candidates.capture import PRODUCTION
 from workbench.candidates.snapshot import Snapshot
 from workbench.core.case import Case
@@ -57,7 +57,7 @@ class Ranks:
         _require_devices(device, size)
         if candidate.implementation and candidate.name != PRODUCTION:
             try:
-                names.require(candidate.name)
+                implementations.require(candidate.name)
             except ValueError as error:
                 raise UsageError(str(error)) from None
         self.size, self._candidate, self._timeout = size, candidate, timeout

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import layerops
-from layerops.collectives import choosing, names
+from layerops.collectives.implementations import IMPLEMENTATIONS
 from workbench.candidates.capture import PRODUCTION
 from workbench.jobs.bench.clock import wall_time
 from workbench.jobs.bench.runner import CANDIDATE, COPY
@@ -33,12 +33,12 @@ class TimedRank(Rank):
         )
 
     def unsupported_reason(self, peer: str) -> str | None:
-        is_ours = peer in names.IMPLEMENTATIONS
-        return choosing.obstacle(peer, self._timed, self._group) if is_ours else None
+        ours = IMPLEMENTATIONS.get(peer)
+        return ours.unsupported_reason((self._timed, self._group)) if ours else None
 
     def sample(self, name: str, count: int) -> float:
         """Seconds for one of `count` calls. An untimed one first brings the ranks into step."""
-        x, choice = self._timed, name if name in names.IMPLEMENTATIONS else None
+        x, choice = self._timed, name if name in IMPLEMENTATIONS else None
         call: Callable[[], object]
         if name == CANDIDATE:
             call = partial(self._function, x.clone() if self._writes else x, self._group)

@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Sequence
 
-from layerops.integrations.transformers.finding import Swap
+from layerops.integrations.transformers.discovery import Swap
 from workbench.core.reports.model import Distance, Step
 
 MOST_STEPS = 40
 
 
 def _described(swaps: Sequence[Swap]) -> str:
-    ops = {swap.place.op for swap in swaps}
-    first, last = swaps[0].place.layer, swaps[-1].place.layer
+    ops = {swap.layer_id.op for swap in swaps}
+    first, last = swaps[0].layer_id.layer, swaps[-1].layer_id.layer
     what = "all ops" if len(ops) > 1 else ops.pop()
     return f"{what} in {first}" + (f" to {last}" if len(swaps) > 1 else "")
 
 
 def _parts(swaps: list[Swap]) -> list[list[Swap]]:
     """By op while there are several, and then by halves."""
-    if len(ops := dict.fromkeys(swap.place.op for swap in swaps)) > 1:
-        return [[swap for swap in swaps if swap.place.op == op] for op in ops]
+    if len(ops := dict.fromkeys(swap.layer_id.op for swap in swaps)) > 1:
+        return [[swap for swap in swaps if swap.layer_id.op == op] for op in ops]
     return [swaps[: len(swaps) // 2], swaps[len(swaps) // 2 :]] if len(swaps) > 1 else []
 
 

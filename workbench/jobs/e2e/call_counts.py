@@ -2,14 +2,14 @@
 
 from collections import Counter, defaultdict
 
-from layerops.integrations.patching import Patch, Plan
-from layerops.integrations.selection import Place
+from layerops.integrations.patch import Patch, Plan
+from layerops.integrations.selection import LayerId
 
 
 class CallCounts:
     def __init__(self) -> None:
-        self.calls: defaultdict[Place, Counter[str]] = defaultdict(Counter)
-        self._have_run: set[Place] = set()
+        self.calls: defaultdict[LayerId, Counter[str]] = defaultdict(Counter)
+        self._have_run: set[LayerId] = set()
 
     def add(self, patch: Patch) -> None:
         for place, site in patch.sites.items():
@@ -18,14 +18,14 @@ class CallCounts:
 
     def never_ran(self, plan: Plan) -> dict[str, str]:
         """Why, for each thing asked for by name. If none was, then something at least must run."""
-        everything = {"all": [swap.place for swap in plan.chosen]} if plan.chosen else {}
+        everything = {"all": [swap.layer_id for swap in plan.chosen]} if plan.chosen else {}
         return {
             text: self._why_not(places)
             for text, places in (plan.asked_for or everything).items()
             if self._have_run.isdisjoint(places)
         }
 
-    def _why_not(self, places: list[Place]) -> str:
+    def _why_not(self, places: list[LayerId]) -> str:
         if not (calls := [self.calls[place] for place in places if place in self.calls]):
             return "no selected layer of this model computes it"
         names = dict.fromkeys(name for each in calls for name in each)

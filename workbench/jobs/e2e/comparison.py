@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from layerops.dispatch.sites import Around, Site
-from layerops.integrations.patching import Patch, Plan
-from layerops.integrations.transformers.finding import Swap
+from layerops.dispatch.call_site import CallSite, Hook
+from layerops.integrations.patch import Patch, Plan
+from layerops.integrations.transformers.discovery import Swap
 from workbench.candidates.capture import PRODUCTION
 from workbench.candidates.op_ref import OpRef
 from workbench.candidates.snapshot import Snapshot
@@ -146,19 +146,19 @@ class _Comparison:
                     kernel.to(self.device.torch_device)
                 self.offload.settings[id(kernel)] = settings
         for swap, choice in plan.chosen.items():
-            plan.chosen[swap] = kernels.get(plan.swap_names.get(swap.place, ""), choice)
+            plan.chosen[swap] = kernels.get(plan.swap_names.get(swap.layer_id, ""), choice)
 
-    def patched(self, around: Around | None, swaps: Iterable[Swap] | None = None) -> Patch:
+    def patched(self, hook: Hook | None, swaps: Iterable[Swap] | None = None) -> Patch:
         chosen = self.plan.chosen
         if not self.request.enforce_eager and swaps is None:
             gc.collect()  # Frees the keys of earlier sites, so that torch's cache knows the graph.
         return Patch(
-            self.model, chosen if swaps is None else {s: chosen[s] for s in swaps}, {}, around
+            self.model, chosen if swaps is None else {s: chosen[s] for s in swaps}, {}, hook
         )
 
     @contextlib.contextmanager
-    def recorded(self, around: Around) -> Iterator[None]:
-        with self.patched(around) as patch:
+    def recorded(self, hook: Hook) -> Iterator[None]:
+        with self.patched(hook) as patch:
             try:
                 yield
             finally:
@@ -250,7 +250,7 @@ class _Comparison:
     def _list_layers(self) -> None:
         report = self.report
         self.layer_check.finish()
-        for place in (swap.place for swap in self.plan.chosen):
+        for place in (swap.layer_id for swap in self.plan.chosen):
             result = self.layer_check.results.get(place.key) or LayerResult(*place.key)
             result.calls = dict(self.call_counts.calls[place])
             result.drift = next((d.median for d in report.drift if d.holds(place.layer)), None)
@@ -259,7 +259,7 @@ class _Comparison:
             report.never_ran = self.call_counts.never_ran(self.plan)
 
     def _find_fault(self, limit: Distance) -> None:
-        report, swaps = self.report, {swap.place.key: swap for swap in self.plan.chosen}
+        report, swaps = self.report, {swap.layer_id.key: swap for swap in self.plan.chosen}
 
         def attempt(part: list[Swap], words: str) -> Distance:
             self.begin(f"bisecting: {words}")
@@ -271,21 +271,21 @@ class _Comparison:
         if report.output_passed is False:
             guilty, report.bisection = bisect([*swaps.values()], attempt, limit)
         faulty = [(result.layer, result.op) for result in report.layers if result.fault]
-        report.at_fault = faulty or [swap.place.key for swap in guilty]
+        report.at_fault = faulty or [swap.layer_id.key for swap in guilty]
         if report.at_fault:
             self.begin("keeping the inputs of the layer at fault")
             # The call that failed first, or else the first call of the first layer.
             key, args = self.layer_check.first_failing or (report.at_fault[0], None)
             if args := args or self._first_call(swaps[key]):
-                text = self.plan.swap_names.get(swaps[key].place, "")
+                text = self.plan.swap_names.get(swaps[key].layer_id, "")
                 report.failing_call = pack_failing_call(
-                    swaps[key].place, args, self.request.swaps.get(text)
+                    swaps[key].layer_id, args, self.request.swaps.get(text)
                 )
 
     def _first_call(self, swap: Swap) -> tuple[Any, ...]:
         calls = []
 
-        def keep(site: Site, *args: Any) -> Any:
+        def keep(site: CallSite, *args: Any) -> Any:
             calls.append(self.offload.downcast(args))
             return site.op.spec.reference(*args)
 

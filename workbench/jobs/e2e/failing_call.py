@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 import layerops
 from layerops.dispatch.registry import OPS
-from layerops.integrations.selection import Place
+from layerops.integrations.selection import LayerId
 from workbench.candidates.capture import PRODUCTION, freeze_value
 from workbench.candidates.chosen import Chosen
 from workbench.candidates.op_ref import OpRef
@@ -16,7 +16,7 @@ from workbench.jobs.e2e.result import FailingCall
 
 
 def pack_failing_call(
-    place: Place, args: tuple[Any, ...], candidate: Snapshot | None
+    place: LayerId, args: tuple[Any, ...], candidate: Snapshot | None
 ) -> FailingCall:
     """As a layer of the user's own, whose example is the real call."""
     if candidate is None or candidate.implementation:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from layerops.dispatch.sites import Around, Site
+from layerops.dispatch.call_site import CallSite, Hook
 from workbench.core.reports.bench import Timing
 from workbench.core.reports.model import Generation
 from workbench.jobs.bench.clock import Contention, now
@@ -63,13 +63,13 @@ def generate(
 
 
 class Decoding(ExitStack):
-    """A site's `around` for one short generation, so that the prompt is read once more at most.
+    """A site's `hook` for one short generation, so that the prompt is read once more at most.
 
     Decoding takes other kernels than a prompt does, so its first steps are judged. On a real
     device, the next are timed by op.
     """
 
-    def __init__(self, offload: Offload, judge: Around) -> None:
+    def __init__(self, offload: Offload, judge: Hook) -> None:
         super().__init__()
         self._offload, self._judge, self._ends = offload, judge, list[float]()
         self._seconds: defaultdict[str, float] = defaultdict(float)
@@ -80,7 +80,7 @@ class Decoding(ExitStack):
             self.enter_context(self._offload.timing())
         self._ends.append(now())
 
-    def __call__(self, site: Site, *args: Any) -> Any:
+    def __call__(self, site: CallSite, *args: Any) -> Any:
         if len(self._ends) <= _JUDGED_STEPS:
             return (self._judge if self._ends else self._offload)(site, *args)
         start = now()

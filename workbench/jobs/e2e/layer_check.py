@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from layerops.dispatch.limits import limits_of
-from layerops.dispatch.sites import Site
+from layerops.dispatch.call_site import CallSite
+from layerops.dispatch.traits import traits_of
 from workbench.cases.layouts import same_bits
 from workbench.cases.outputs import named_outputs
 from workbench.core.case import dtype_name
@@ -27,7 +27,7 @@ def spread(count: int, most: int) -> Tensor:
     return torch.linspace(0, count - 1, min(count, max(most, 1))).long()
 
 
-def _sampled(site: Site, args: tuple[Any, ...], result: Any) -> tuple[tuple[Any, ...], Any]:
+def _sampled(site: CallSite, args: tuple[Any, ...], result: Any) -> tuple[tuple[Any, ...], Any]:
     spec = site.op.spec
     if spec.rowwise:
         rows = partial(tree_map_only, Tensor, lambda t: t.reshape(-1, t.shape[-1]))
@@ -54,14 +54,14 @@ def _shapes(result: Any) -> list[str]:
 
 
 class LayerCheck:
-    """A site's `around`. The model goes on with the call's own result, so that drift is real."""
+    """A site's `hook`. The model goes on with the call's own result, so that drift is real."""
 
     def __init__(self, offload: Offload, scorer: Remote[Scorer]) -> None:
         self.offload, self._scorer = offload, scorer
         self.results: dict[Key, LayerResult] = {}
         self.first_failing: tuple[Key, tuple[Any, ...]] | None = None  # With its arguments.
 
-    def __call__(self, site: Site, *given: Any) -> Any:
+    def __call__(self, site: CallSite, *given: Any) -> Any:
         key, args = (site.layer, site.op.spec.name), self.offload.downcast(given)
         found = self.results.setdefault(key, LayerResult(*key))
         # A candidate that writes to its input must not change the reference's, or the weights.
@@ -82,7 +82,7 @@ class LayerCheck:
             self.first_failing = key, args
         return in_dtype(result, self.offload.dtype, dtype_of(given))
 
-    def _fault_of_form(self, site: Site, args: tuple[Any, ...], sent: Any, result: Any) -> str:
+    def _fault_of_form(self, site: CallSite, args: tuple[Any, ...], sent: Any, result: Any) -> str:
         for name, before, after in zip(site.op.signature.parameters, args, sent):
             if isinstance(before, Tensor) and not same_bits(before, after.cpu()):
                 return f"it changed its input, {name}"
@@ -97,10 +97,10 @@ class LayerCheck:
         )
 
     def _fault_of_values(
-        self, site: Site, found: LayerResult, args: tuple[Any, ...], result: Any
+        self, site: CallSite, found: LayerResult, args: tuple[Any, ...], result: Any
     ) -> str:
         args, outputs = tree_map_only(Tensor, Tensor.detach, (args, named_outputs(result)))
-        tf32 = callable(site.choice) and limits_of(site.choice).tf32
+        tf32 = callable(site.choice) and traits_of(site.choice).tf32
         verdict = self._scorer.call(Scorer.judge, (found.layer, found.op), args, outputs, tf32)
         error, allowed = verdict.error, verdict.allowed
         if (

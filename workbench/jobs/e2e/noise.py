@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from layerops.dispatch.sites import Site
-from layerops.integrations.patching import Patch, Plan
+from layerops.dispatch.call_site import CallSite
+from layerops.integrations.patch import Patch, Plan
 from workbench.core.reports.model import Distance
 from workbench.jobs.e2e.drift import Trace, distance, per_token
 from workbench.jobs.e2e.offload import Offload, dtype_of, in_dtype
@@ -20,7 +20,7 @@ RUNS = 3
 
 
 class _Reordering:
-    """A site's `around`, which stands for some other correct kernel.
+    """A site's `hook`, which stands for some other correct kernel.
 
     It works in float32, and is off by up to a normalized error of 0.5 before it rounds.
     """
@@ -29,7 +29,7 @@ class _Reordering:
         self._offload, self._on_device = offload, on_device
         self._random = torch.Generator().manual_seed(seed)
 
-    def __call__(self, site: Site, *given: Any) -> Any:
+    def __call__(self, site: CallSite, *given: Any) -> Any:
         spec = site.op.spec
         args = (
             self._offload.downcast(given) if (site.layer, spec.name) in self._on_device else given
@@ -49,11 +49,11 @@ def measure(
     model: Any, plan: Plan, offload: Offload, original: Trace, run: Callable[[], Trace]
 ) -> tuple[Distance, dict[str, float]]:
     """The worst of a few runs: at the output, and for the median token after each block."""
-    on_device = {swap.place.key for swap in plan.chosen}
+    on_device = {swap.layer_id.key for swap in plan.chosen}
     distances, medians = [Distance(0, 0, 1, 1)], dict.fromkeys(original.blocks, 0.0)
     for seed in range(RUNS):
-        around = _Reordering(offload, on_device, seed)
-        with Patch(model, dict.fromkeys(plan.found.swaps), {}, around):
+        hook = _Reordering(offload, on_device, seed)
+        with Patch(model, dict.fromkeys(plan.found.swaps), {}, hook):
             noisy = run()
         if not math.isfinite((found := distance(noisy, original)).kl):
             on_device = set()  # An overflow is not noise. The other runs keep the model's dtype.

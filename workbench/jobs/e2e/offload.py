@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from layerops.dispatch.sites import Site
+from layerops.dispatch.call_site import CallSite
 from workbench.devices.device import Device
 from workbench.jobs.e2e.torch_settings import OwnSettings
 from workbench.workers.channel import Channel
@@ -47,7 +47,7 @@ class Offload:
             self._weights[tensor] = tensor.to(self.device.torch_device)
         return self._weights[tensor]
 
-    def run(self, site: Site, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    def run(self, site: CallSite, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
         """The result, back on the CPU, and the arguments that the kernel was given."""
         sent = tuple(self._sent(arg) if isinstance(arg, Tensor) else arg for arg in args)
         is_candidate = callable(site.choice) and not self._is_timing
@@ -77,5 +77,5 @@ class Offload:
             stack.callback(setattr, self, "_is_timing", False)
             yield
 
-    def __call__(self, site: Site, *args: Any) -> Any:
+    def __call__(self, site: CallSite, *args: Any) -> Any:
         return in_dtype(self.run(site, self.downcast(args))[0], self.dtype, dtype_of(args))

@@ -16,6 +16,13 @@ def list_implementations(
     return sources.implementations_of(request)
 
 
+def list_backends(request: None, device: "Device", channel: Channel) -> dict[str, str]:
+    """The type of device that each kernel backend runs on."""
+    from layerops.dispatch.backends import BACKENDS
+
+    return {name: kind for name, (kind, _) in BACKENDS.items()}
+
+
 def copy_source(request: tuple[str, str], device: "Device", channel: Channel) -> str:
     """The request is an op's name and an implementation's."""
     from workbench.jobs.implementations import sources

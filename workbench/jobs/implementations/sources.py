@@ -5,7 +5,8 @@ import re
 from importlib import import_module
 from types import ModuleType
 
-from layerops.collectives import names
+from layerops.collectives.entry import NAME
+from layerops.collectives.implementations import IMPLEMENTATIONS
 from layerops.dispatch.registry import OPS
 from workbench.candidates.capture import from_dependencies
 from workbench.candidates.dependencies import Dependencies
@@ -15,25 +16,23 @@ from workbench.jobs.check.kernel_loader import op_problem
 
 def implementations_of(ops: tuple[str, ...] | None) -> dict[str, tuple[str, ...]]:
     return {
-        op: tuple(names.IMPLEMENTATIONS) if op == names.NAME else op_problem(op).op.names
-        for op in ops or OPS
+        op: tuple(IMPLEMENTATIONS) if op == NAME else op_problem(op).op.names for op in ops or OPS
     }
 
 
 def source_of(request: tuple[str, str]) -> str:
-    if request[0] == names.NAME:
-        if request[1] not in names.IMPLEMENTATIONS:
+    if request[0] == NAME:
+        if request[1] not in IMPLEMENTATIONS:
             raise UsageError(f"{request[1]!r} has no source to copy; use one_shot or two_shot")
-        module = import_module(f"layerops.collectives.{names.IMPLEMENTATIONS[request[1]]}")
-        return f"{inspect.getsource(module)}\n\n{names.NAME} = {request[1]}\n"
+        module = import_module(IMPLEMENTATIONS[request[1]].function.__module__)
+        return f"{inspect.getsource(module)}\n\n{NAME} = {request[1]}\n"
     op, name = op_problem(request[0]).op, request[1]
-    if name == "compiled" or not (function := op.implementation(name)):
+    if name == "compiled" or name not in op.names:
         choices = ", ".join(each for each in op.names if each != "compiled")
         raise UsageError(f"{name!r} has no source to copy; use one of {choices}")
-    if name != "reference":
-        module = import_module(f"{op.package}.{'cpu' if name == 'numba' else 'gpu'}")
+    if name in op.kernels and (module := op.kernels[name].module()):
         return _with_its_kernel(module)
-    dependencies = Dependencies(function.__globals__)
+    dependencies = Dependencies(op.spec.reference.__globals__)
     dependencies.add_name(op.spec.name)
     return from_dependencies(op.spec.name, dependencies).source or ""
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 import layerops
-from layerops.dispatch.binding import Parameters
-from layerops.dispatch.covered import Covered, describe
+from layerops.dispatch.guards import Guards, describe
 from layerops.dispatch.hardware import chip_of
-from layerops.dispatch.tunings import float_dtypes
+from layerops.dispatch.parameters import Parameters
+from layerops.dispatch.tuning_tables import float_dtypes
 from workbench.cases.example import ExampleProblem
 from workbench.cases.problem import Arguments, Problem, signature_of
 from workbench.core.case import Case
@@ -34,7 +34,7 @@ def gather(request: CheckRequest, device: Device, channel: Channel) -> dict[str,
         "device": device.kind,
         "chips": _chips(device),
         "dtypes": list(map(list, dtypes)),
-        "covered": dataclasses.asdict(Covered.by(described, with_shapes=problem.is_example)),
+        "covered": dataclasses.asdict(Guards.of(described, with_shapes=problem.is_example)),
     }
     if not isinstance(problem, ExampleProblem):
         return facts

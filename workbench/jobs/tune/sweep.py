@@ -4,7 +4,7 @@ import contextlib
 import time
 
 from layerops.dispatch.hardware import hardware_name
-from layerops.dispatch.tunings import float_dtypes, sizes_of
+from layerops.dispatch.tuning_tables import float_dtypes, sizes_of
 from workbench.core.case import Case
 from workbench.core.reports.bench import has_a_clear_best
 from workbench.core.reports.tune import Winner
