@@ -44,7 +44,7 @@ def quantised(rows, dtype):
 
 
 def ran(device, op, *args):
-    """What the op ran as, when it gives the right result by the shortest path and the general."""
+    """What the op ran as, when it gives the right result by the fast path and the slow one."""
     expected = OPS[op].spec.reference(*args)
     with device.for_reference():  # The fake GPU with no verdict, so that errors reach the op.
         args = tree_map_only(torch.Tensor, lambda tensor: tensor.cuda(), args)

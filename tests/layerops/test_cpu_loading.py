@@ -1,14 +1,17 @@
-"""The CPU kernels load through a damaged cache, and not at all under a torch they cannot read."""
+"""The CPU kernels load with any cache and CPU, and not at all under a torch they cannot read."""
 
 import os
 import shutil
 
 import numba
 import pytest
+import torch
 from numba.core import compiler
 
+import layerops
+from conftest import ROOT
 from layerops.cpu.jit import compile_entry
-from test_production import python
+from op_calls import python
 
 
 @pytest.fixture
@@ -22,11 +25,11 @@ def is_compiled(monkeypatch, tmp_path):
         return compile_extra(*args, **kwargs)
 
     def load(limit=5):
-        def is_over(number):
+        def is_over(number: int):
             return number > limit
 
         compilations.clear()
-        entry = compile_entry(is_over, numba.int64)
+        entry = compile_entry(is_over)
         assert (entry(limit), entry(limit + 1)) == (False, True)
         return bool(compilations)
 
@@ -79,7 +82,7 @@ def test_a_full_disk_is_reported_and_the_kernel_runs(is_compiled, monkeypatch, c
 
 def test_under_another_layout_the_reference_runs():
     python("""
-import os, numba, pytest, torch, layerops
+import os, pytest, torch, layerops, layerops.cpu.jit, layerops.cpu.threads
 from unittest import mock
 
 real = torch._C.TensorBase._cdata.__get__
@@ -104,3 +107,27 @@ for change in (
         os._exit(0)
     assert os.wait()[1] == 0
 """)
+
+
+@pytest.mark.parametrize("features", ["+avx2,+fma,+f16c", pytest.param("", marks=pytest.mark.slow)])
+def test_on_an_older_cpu_and_with_nowhere_to_cache(tmp_path, features):
+    shutil.copytree(
+        ROOT / "kernels", tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["__pycache__"]
+    )
+    for folder in (path.parent for path in tmp_path.rglob("*.py")):
+        (folder / "__pycache__").touch()  # A file in its place stops even root from writing.
+    script = "import workbench\nfor op in ('layer_norm', 'gelu_and_mul', 'linear'):\n"
+    script += "    workbench.check(op, 'numba', target='cpu').assert_passed()"
+    unwritable = dict.fromkeys(("HOME", "XDG_CACHE_HOME"), "/dev/null")
+    cpu = (
+        {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+        if os.uname().machine == "x86_64"
+        else {}
+    )
+    python(script, PYTHONPATH=str(tmp_path), **unwritable, **cpu)
+
+
+def test_numba_kernels_come_from_the_disk_cache():
+    script = "import torch, layerops; layerops.silu_and_mul(torch.ones(2, 8))"
+    layerops.silu_and_mul(torch.ones(2, 8))
+    python(f"import numba.core.compiler as c; c.compile_extra = None; {script}")

@@ -1,7 +1,9 @@
-"""Ops in a forked child, whatever the parent had done before."""
+"""What importing layerops does to a process, and to its forked children."""
 
 import subprocess
 import sys
+
+from op_calls import python
 
 
 def test_a_child_keeps_its_threads_unless_they_were_lost_before_the_import():
@@ -40,5 +42,21 @@ for thread in threading.enumerate()[1:]:
     thread.join()
 on_both()
 in_child(on_both)
+expected = layerops.gelu_new(x).numpy()
+in_child(lambda: numpy.testing.assert_array_equal(layerops.gelu_new(x).numpy(), expected))
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=600)
+
+
+def test_the_import_and_a_call_change_no_setting():
+    python("""
+import torch
+def settings():
+    return (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(),
+            torch.get_float32_matmul_precision(), torch.get_rng_state().tolist(),
+            torch._dynamo.config.get_config_copy())
+before = settings()
+import layerops
+layerops.gelu_new(torch.ones(512, 1024))
+assert settings() == before
+""")

@@ -1,3 +1,5 @@
+"""A patched model computes what it did, and its record says what ran."""
+
 import copy
 import logging
 from collections import Counter
@@ -9,6 +11,7 @@ from transformers.models.llama import modeling_llama
 
 import layerops
 from models import inputs_for, tiny
+from patched_models import assert_close, logits
 
 LLAMA = {"rms_norm", "silu_and_mul", "rotary_embedding", "attention", "linear"}
 GEMMA = {"gemma_rms_norm", "gelu_tanh_and_mul", "rotary_embedding", "attention", "linear"}
@@ -32,18 +35,6 @@ def by_op(patch):
     for (_, op, implementation), count in patch.calls.items():
         calls[op, implementation] += count
     return calls
-
-
-def logits(model, inputs=None, steps=4, **options):
-    """Of the prompt's last token, and then of each decoding step."""
-    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    return torch.stack(
-        model.generate(**inputs or inputs_for(), max_new_tokens=steps, **options).logits
-    )
-
-
-def assert_close(found, wanted):
-    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "ops"), FAMILIES.items())
@@ -128,54 +119,6 @@ def test_families_that_differ_from_llama_in_small_ways_still_say_the_same(family
         assert patch.fused == []
 
 
-@pytest.mark.parametrize(
-    ("selection", "wanted"),
-    [
-        ("none", set()),
-        (["+RMSNorm", "none"], {"0 rms_norm", "1 rms_norm", "rms_norm"}),
-        ("none,+LlamaMLP", {"0 silu_and_mul", "1 silu_and_mul"}),
-        ("none +rms_norm -rms_norm@0", {"1 rms_norm", "rms_norm"}),
-        ("none +layers.1 -linear@1 -@self_attn", {"1 rms_norm", "1 silu_and_mul"}),
-        ("-0-1 -lm_head.", None),
-        ("-0-1 -lm_head", {"rms_norm"}),
-    ],
-)
-def test_a_selection(selection, wanted):
-    if wanted is None:
-        with pytest.raises(ValueError, match="did you mean 'lm_head'"):
-            layerops.patch(tiny(), selection)
-        return
-    places = layerops.patch(tiny(), selection).sites
-    assert {f"{''.join(filter(str.isdigit, p.layer))} {p.op}".strip() for p in places} == wanted
-
-
-@pytest.mark.parametrize(
-    ("selection", "swap", "message"),
-    [
-        ("+rmsnorm", None, "did you mean 'RMSNorm'"),
-        ("all none", None, "not from both"),
-        ("+RMSNorm -rms_norm", None, "both on and off"),
-        ("rms_norm", None, r"write \+rms_norm"),
-        ("+", None, "lacks a name"),
-        ("+rms_norm@7", None, "unknown layer '7'"),
-        ("none", {"rms_norm": "reference"}, "would never run"),
-        (None, {"rms_norm": "fast"}, "no implementation 'fast'"),
-        (None, {"layers.0": "reference"}, "name one"),
-    ],
-)
-def test_a_wrong_selection_is_refused_and_changes_nothing(selection, swap, message):
-    model = tiny()
-    with pytest.raises(ValueError, match=message):
-        layerops.patch(model, selection, swap=swap)
-    assert not any("forward" in vars(module) for module in model.modules())
-
-
-def test_a_kernel_for_the_exact_gelu_is_not_given_the_tanh_one():
-    assert layerops.patch(tiny("gemma"), "none +gelu_and_mul").sites
-    with pytest.raises(ValueError, match="would never run"):
-        layerops.patch(tiny("gemma"), swap={"gelu_and_mul": layerops.gelu_and_mul})
-
-
 def test_the_record_and_the_log_say_what_ran(caplog):
     def mine(x, weight, eps):
         return layerops.rms_norm(x, weight, eps)
@@ -203,46 +146,6 @@ def test_the_record_is_true_under_torch_compile():
     assert calls["rms_norm", "numba"] == 10 and calls["rotary_embedding", "numba"] == 4
     attention = {name.partition(" (")[0]: n for (op, name), n in calls.items() if op == "attention"}
     assert attention == {"aten": 2, "the model's own": 2}
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "gemma"])
-@pytest.mark.parametrize("batch", [1, 3])
-def test_a_fused_block_gives_the_bits_and_the_record_of_its_layers(family, batch):
-    model, inputs = tiny(family), inputs_for(batch=batch)
-    with layerops.patch(model) as slow, layerops.record():  # A recorder sees each call by itself.
-        wanted = logits(model, inputs)
-    with layerops.patch(model) as fast, torch.profiler.profile() as profile:
-        assert torch.equal(logits(model, inputs), wanted)
-    assert fast.calls == slow.calls and len(fast.fused) == 2
-    assert sum(event.name == "aten::squeeze" for event in profile.events()) < 12  # As by layers.
-
-
-def test_a_fused_block_notices_hooks_adapters_and_new_weights():
-    def changes(model):
-        block = model.model.layers[1]
-        yield
-        block.self_attn.o_proj.weight = nn.Parameter(block.self_attn.o_proj.weight * 2)
-        yield
-        handle = block.mlp.up_proj.register_forward_hook(lambda _, __, out: out * 3)
-        yield
-        handle.remove()
-        handle = block.mlp.act_fn.register_forward_hook(lambda _, __, out: out + 1)
-        yield
-        handle.remove()
-        down = block.mlp.down_proj  # Stored transposed, which the kernel declines half way.
-        down.weight = nn.Parameter(down.weight.T.contiguous().T)
-        yield
-        for layer in (block.input_layernorm, block.mlp.gate_proj, block.self_attn.k_proj):
-            kept, layer.weight = layer.weight, nn.Parameter(torch._neg_view(layer.weight))
-            yield
-            layer.weight = kept
-        block.self_attn.v_proj = nn.Sequential(block.self_attn.v_proj, nn.Tanh())
-        yield
-
-    plain, patched = (tiny(dtype=torch.float32) for _ in range(2))
-    layerops.patch(patched)
-    for _ in zip(changes(plain), changes(patched)):
-        assert_close(logits(patched), logits(plain))
 
 
 @pytest.mark.parametrize(

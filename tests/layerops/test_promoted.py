@@ -1,14 +1,9 @@
-"""What production makes of the files that promoting and tuning leave, sound or not."""
+"""What production makes of the files that promoting leaves, intact or damaged."""
 
-import hashlib
-import importlib
 import itertools
 import json
 import os
 import shutil
-import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -16,95 +11,18 @@ import torch
 
 import layerops
 import workbench
-from conftest import ROOT, publish_package
-from layerops.dispatch import documents, shipped, tunings
-from layerops.dispatch.hardware import hardware_name
 from layerops.dispatch.own_layers import own_layer
-from layerops.logs import warn_once
-from workbench.api import tune
+from layerops.dispatch.registry import OPS
+from promoted_package import MANIFEST, SOURCE, STORED, TABLE, X, edit, ran, restart, ship, winner
 from workbench.api.promote import plan_promotion
 from workbench.api.tune import TuneReport
-from workbench.core.case import Case
-from workbench.core.reports.tune import Winner
 
-STORED = ROOT / "tests" / "stored" / "promoted_1"
-MANIFEST, TABLE = "quick_gelu.cpu.kernel.json", "quick_gelu.mine.tuning.json"
-SOURCE = "quick_gelu__mine__cpu.py"
-TUNABLE = """\
-import torch
-
-
-def mine(x, block=0):
-    out = x * torch.sigmoid(1.702 * x)
-    out.block = block + 0
-    return out
-"""
-X = torch.linspace(-2, 2, 6).view(2, 3)
-
-
-def restart():
-    """Forget all that production has read, as a new process would."""
-    for cached in (documents.folders, documents.documents, warn_once):
-        cached.cache_clear()
-    shipped.promoted.cache_clear()
-    tunings.tuning.cache_clear()
-    for name in [name for name in sys.modules if name.startswith("my_kernels")]:
-        del sys.modules[name]
-    importlib.invalidate_caches()
-
-
-@pytest.fixture
-def package(tmp_path, monkeypatch):
-    (site := tmp_path / "site").mkdir()
-    monkeypatch.syspath_prepend(site)
-    monkeypatch.chdir(tmp_path)
-    folder = publish_package(site)
-    restart()
-    yield folder
-    restart()
-
-
-@pytest.fixture
-def stored(package):
-    return shutil.copytree(STORED, package, dirs_exist_ok=True)
+pytest_plugins = ["promoted_package"]
 
 
 @pytest.fixture
 def committed(monkeypatch):
     monkeypatch.setattr("workbench.jobs.promote.change.is_committed", lambda path: True)
-
-
-def ran(function, *args, **kwargs):
-    """The result, and the implementation that gave it."""
-    with layerops.record() as calls:
-        result = function(*args, **kwargs)
-    return result, list(calls)[-1][1]
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def ship(package, source):
-    (package / SOURCE).write_text(source)
-    digest = hashlib.sha256(source.encode()).hexdigest()
-    edit(package / MANIFEST, digest=digest)
-    edit(package / TABLE, digest=digest)
-    return digest
-
-
-def winner(width, block, **fields):
-    hardware = hardware_name(X.device)
-    case = Case("float32").changed(width=width)
-    return Winner(case, {"block": block}, 1.0, 2.0, hardware, ["float32"], (2, width), **fields)
-
-
-def sweep(digest, *winners):
-    return TuneReport("quick_gelu", "mine", "cpu", digest, 2, winners=list(winners))
-
-
-def block_at(width):
-    return ran(layerops.quick_gelu, torch.ones(2, width))[0].block
 
 
 def planned(tmp_path, source, reference="def layer(x):\n    return 2 * x\n", **options):
@@ -140,27 +58,14 @@ BAD_KERNELS = {
 }
 
 
-@pytest.mark.parametrize("spoil", BAD_KERNELS.values(), ids=BAD_KERNELS)
-def test_a_bad_kernel_costs_only_itself_and_says_so_once(stored, spoil, caplog):
-    spoil(stored)
+@pytest.mark.parametrize("damage", BAD_KERNELS.values(), ids=BAD_KERNELS)
+def test_a_bad_kernel_costs_only_itself_and_says_so_once(stored, damage, caplog):
+    damage(stored)
     for _ in range(2):
         result, name = ran(layerops.quick_gelu, X)
         torch.testing.assert_close(result, X * torch.sigmoid(1.702 * X))
         assert name == ran(layerops.silu_and_mul, torch.ones(2, 8))[1] == "numba"
     assert len(caplog.messages) == 1 and "is left out" in caplog.text
-
-
-@pytest.mark.parametrize("bad", [None, {"sizes": "2"}, {"parameters": {"block": "many"}}])
-def test_a_bad_table_costs_only_the_tuning(stored, bad, caplog):
-    path = sweep(ship(stored, TUNABLE), winner(3, 7)).save()
-    edit(path, winners=bad and [json.loads(path.read_text())["winners"][-1] | bad])
-    assert (block_at(3), block_at(3)) == (0, 0)
-    assert len(caplog.messages) == 1 and "is left out" in caplog.text
-
-
-def test_a_bad_table_of_a_built_in_kernel(package, caplog):
-    TuneReport("quick_gelu", "numba", "cpu", "", 1, winners=[winner(3, 7)]).save()
-    assert ran(layerops.quick_gelu, X)[1] == "numba" and "{'block': 7}" in caplog.text
 
 
 def test_files_as_other_systems_save_them(stored, caplog):
@@ -285,9 +190,9 @@ def gpus_of(monkeypatch, op):
             patch.setattr(torch.cuda, "get_device_properties", lambda _, it=chip: it)
             patch.setattr(torch.cuda, "get_device_capability", lambda _, it=capability: it)
             patch.setattr(torch.cuda, "get_device_name", lambda _, it=name: it)
-            for kernel in shipped.promoted()[op]:
+            for kernel in OPS[op].promoted():
                 if kernel.runs_on(torch.device("cuda", 0)):
-                    found[name] = kernel.source("kernel").stem.rpartition("__")[2]
+                    found[name] = kernel.document.source("kernel").stem.rpartition("__")[2]
     return found
 
 
@@ -309,60 +214,3 @@ def test_a_kernel_for_nvidia_leaves_amd_and_smaller_chips_alone(stored, monkeypa
     kernel = f"{STORED / 'quick_gelu__mine__rocm.py'}:mine"
     workbench.promote("quick_gelu", kernel, target="fake:cuda").assert_passed()
     assert gpus_of(monkeypatch, "quick_gelu") == {"H100": "cuda", "B200": "cuda", "gfx942": "rocm"}
-
-
-def test_near_widths_keep_their_own_winners(stored):
-    sweep(ship(stored, TUNABLE), winner(576, 1), winner(1001, 2)).save()
-    assert [block_at(width) for width in (576, 1001, 600, 900)] == [1, 2, 1, 2]
-    assert tunings.sizes_of((X, True)) != tunings.sizes_of((X, False))
-    assert tunings.sizes_of((torch.ones(4, 1, 8),)) != tunings.sizes_of((torch.ones(1, 4, 8),))
-
-
-def test_winners_for_an_edit_leave_those_of_production(stored):
-    sweep(ship(stored, TUNABLE), winner(3, 1)).save()
-    report = sweep(
-        hashlib.sha256((edited := f"{TUNABLE}# Edit\n").encode()).hexdigest(), winner(3, 2)
-    )
-    report.save()
-    assert block_at(3) == 1 and "once this very source is promoted" in str(report)
-    (stored / SOURCE).write_text(edited)
-    edit(stored / MANIFEST, digest=report.digest)
-    restart()
-    assert block_at(3) == 2
-
-
-def test_saves_at_once_all_land(stored):
-    digest, barrier = ship(stored, TUNABLE), threading.Barrier(8)
-
-    def save(width):
-        barrier.wait()
-        sweep(digest, winner(width, width)).save()
-
-    with ThreadPoolExecutor(8) as threads:
-        list(threads.map(save, widths := range(1, 9)))
-    assert list(map(block_at, widths)) == list(widths)
-
-
-def test_a_table_that_cannot_be_read_is_not_replaced(stored):
-    (stored / TABLE).write_text("<<<<<<< HEAD")
-    with pytest.raises(workbench.UsageError, match="fix or remove it"):
-        sweep("", winner(3, 1)).save()
-    assert (stored / TABLE).read_text() == "<<<<<<< HEAD"
-
-
-@pytest.mark.parametrize("quiet", [[], [winner(8, 1)]])
-def test_a_noisy_timing_wins_nothing(package, monkeypatch, quiet):
-    noisy = winner(9, 2, is_noisy=True)
-    monkeypatch.setattr(tune, "check", lambda *_, **__: SimpleNamespace(passed=True))
-    monkeypatch.setattr(tune, "_winners", lambda *_: [*quiet, noisy])
-    report = workbench.tune("quick_gelu", "numba", {"block": [1, 2]}, target="cpu")
-    assert report.winners == quiet and report.passed == bool(quiet)
-    assert "too noisy" in report.reason and "width=9" in str(report)
-    report.winners.append(noisy)
-    if quiet:
-        assert [each["sizes"] for each in json.loads(report.save().read_text())["winners"]] == [
-            [2, 8]
-        ]
-    else:
-        with pytest.raises(workbench.UsageError, match="too noisy"):
-            report.save()

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import layerops
 from layerops.dispatch.call_site import CallSite
 from layerops.dispatch.registry import OPS
-from test_production import TUNED, arguments
+from op_calls import TUNED, arguments
 
 
 def negated(x):

@@ -30,8 +30,8 @@ def source_of(request: tuple[str, str]) -> str:
     if name == "compiled" or name not in op.names:
         choices = ", ".join(each for each in op.names if each != "compiled")
         raise UsageError(f"{name!r} has no source to copy; use one of {choices}")
-    if name in op.kernels and (module := op.kernels[name].module()):
-        return _with_its_kernel(module)
+    if name in op.kernels and (backend := op.kernels[name].module()):
+        return _with_its_kernel(backend)
     dependencies = Dependencies(op.spec.reference.__globals__)
     dependencies.add_name(op.spec.name)
     return from_dependencies(op.spec.name, dependencies).source or ""

@@ -1,3 +1,5 @@
+"""Which implementation runs a call, shown on `rms_norm`."""
+
 import asyncio
 import threading
 
@@ -8,7 +10,6 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import layerops
-import workbench
 from layerops.ops.rms_norm.spec import rms_norm as reference
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -25,15 +26,6 @@ def ran(*args):
         layerops.rms_norm(*args)
     [(_, name)] = calls
     return name
-
-
-@pytest.mark.parametrize("name", ["production", "reference", "numba"])
-def test_each_implementation_passes_with_gradients(name):
-    workbench.check("rms_norm", name, target="cpu", backward=name != "production").assert_passed()
-
-
-def test_the_compiled_implementation_passes():
-    workbench.check("rms_norm", "compiled", target="cpu", dtypes="bf16").assert_passed()
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -69,7 +61,7 @@ def test_an_implementation_asked_for_by_name_runs_or_raises():
         layerops.use(rms_norm="numbaa")
 
 
-def test_a_callables_limits_are_obeyed():
+def test_a_callables_traits_are_obeyed():
     @layerops.kernel(supports=lambda x, *_: len(x) == 2, mutates="x")
     def mine(x, weight, eps):
         x.copy_(layerops.rms_norm(x, weight, eps))
@@ -115,7 +107,7 @@ def test_use_is_local_to_its_thread_or_task():
     ],
 )
 def test_bad_arguments_raise(change, error, words):
-    layerops.rms_norm(*inputs(2, 8))  # So that the shortest path is open.
+    layerops.rms_norm(*inputs(2, 8))  # So that the fast path is loaded.
     with pytest.raises(error, match=words):
         layerops.rms_norm(*(dict(zip(("x", "weight", "eps"), inputs(2, 8))) | change).values())
 
