@@ -14,10 +14,10 @@ import workbench
 from layerops.dispatch.own_layers import own_layer
 from layerops.dispatch.registry import OPS
 from promoted_package import MANIFEST, SOURCE, STORED, TABLE, X, edit, ran, restart, ship, winner
+from promoted_package import package as package
+from promoted_package import stored as stored
 from workbench.api.promote import plan_promotion
 from workbench.api.tune import TuneReport
-
-pytest_plugins = ["promoted_package"]
 
 
 @pytest.fixture

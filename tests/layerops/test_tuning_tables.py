@@ -12,22 +12,11 @@ import torch
 import layerops
 import workbench
 from layerops.dispatch import tuning_tables
-from promoted_package import (
-    MANIFEST,
-    SOURCE,
-    TABLE,
-    X,
-    edit,
-    ran,
-    restart,
-    ship,
-    sweep,
-    winner,
-)
+from promoted_package import MANIFEST, SOURCE, TABLE, X, edit, ran, restart, ship, sweep, winner
+from promoted_package import package as package
+from promoted_package import stored as stored
 from workbench.api import tune
 from workbench.api.tune import TuneReport
-
-pytest_plugins = ["promoted_package"]
 
 TUNABLE = """\
 import torch

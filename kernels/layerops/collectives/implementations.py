@@ -47,15 +47,16 @@ def _is_short(x: Tensor, group: ProcessGroup) -> bool:
     return (group.size() - 1) * x.nbytes < _MOST_ONE_SHOT_BYTES and _is_packed(x, group)
 
 
+_REFERENCE = Implementation(NAME, "reference", backend.reference)
 _BACKEND = Implementation(NAME, "backend", backend.backend)
 _BY_PRIORITY = (
     _SharedMemoryKernel(NAME, "one_shot", cpu.one_shot, "cpu", sums.DTYPES, _is_short),
     _SharedMemoryKernel(NAME, "two_shot", cpu.two_shot, "cpu", sums.DTYPES, _is_packed),
     _BACKEND,
-    Implementation(NAME, "reference", backend.reference),
+    _REFERENCE,
     _SymmetricMemoryKernel(NAME, "symmetric", gpu.symmetric, "cuda", FLOATS),
 )
-IMPLEMENTATIONS = {each.name: each for each in _BY_PRIORITY}
+IMPLEMENTATIONS = {each.name: each for each in (_REFERENCE, _BACKEND, *_BY_PRIORITY)}
 
 
 def require(name: str) -> None:
