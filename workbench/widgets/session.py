@@ -20,6 +20,7 @@ from workbench.candidates.snapshot import Snapshot
 from workbench.core.case import dtype_name
 from workbench.core.declarations import FakeDevice
 from workbench.core.errors import UsageError
+from workbench.core.reports.check import FATAL_KINDS
 from workbench.core.reports.diff import Diff
 from workbench.jobs.base import Job
 from workbench.jobs.implementations.job import list_implementations
@@ -37,7 +38,6 @@ from workbench.widgets.watcher import Watcher, production, surroundings
 from workbench.workers import pool
 
 _CHECK, _DIFF, _LIST, ACTION, _GRID, _QUICK_TIMING, _TIMING = range(7)
-_STOPS_THE_WORKER = ("crashed", "hung", "exited", "out_of_memory", "illegal_access")
 
 
 class _Seen(NamedTuple):
@@ -249,7 +249,7 @@ class Session(State):
     def _follow_up(self) -> None:
         report, submit = self.report, self.runner.submit
         if report.status == "could_not_run" or (
-            report.failure and report.failure.first.kind in _STOPS_THE_WORKER
+            report.failure and report.failure.first.kind in FATAL_KINDS
         ):
             return
         if "diff" in self.wanted and self.diff is None:
@@ -290,7 +290,7 @@ class Session(State):
         with self.runner.lock:
             if self.case is None or self.report is None or "diff" not in self.wanted:
                 return
-            if self.report.failure and self.report.failure.first.kind in _STOPS_THE_WORKER:
+            if self.report.failure and self.report.failure.first.kind in FATAL_KINDS:
                 return
             assert self._seen
             against = self._seen.against

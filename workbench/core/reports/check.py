@@ -7,6 +7,9 @@ from workbench.core.case import Case
 from workbench.core.chips import CompiledKernel
 from workbench.core.reports.base import Report, Status
 
+# After one of these, the process that ran the candidate can run nothing more.
+FATAL_KINDS = ("crashed", "exited", "hung", "out_of_memory", "illegal_access")
+
 
 def rounded(error: float) -> str:
     return f"{error:,.0f}" if 100 <= error < 1e9 else f"{error:.3g}"
