@@ -41,13 +41,13 @@ def has_matrix_units(device: int, itemsize: int) -> bool:
 
 
 @triton.jit
-def let_the_next_kernel_start() -> None:
+def pdl_launch_dependents() -> None:
     if cuda_capability_geq(9):
         gdc_launch_dependents()
 
 
 @triton.jit
-def wait_for_the_last_kernel() -> None:
+def pdl_wait() -> None:
     if cuda_capability_geq(9):
         gdc_wait()
 
@@ -64,7 +64,7 @@ def launch(
     """`kernel[grid](*tensors, *numbers)` on the first tensor's device. A tensor may be None.
 
     Triton takes longer to find the compiled variant than to launch it, so that is remembered.
-    A kernel that `starts_early` must begin with `wait_for_the_last_kernel`.
+    A kernel that `starts_early` must begin with `pdl_wait`.
     """
     first: Tensor = tensors[0]
     device = first.get_device()

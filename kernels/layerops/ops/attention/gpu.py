@@ -16,8 +16,8 @@ from layerops.gpu.launching import (
     chip,
     has_matrix_units,
     launch,
-    let_the_next_kernel_start,
-    wait_for_the_last_kernel,
+    pdl_launch_dependents,
+    pdl_wait,
 )
 from layerops.gpu.sizes import blocks, power_of_two
 from layerops.ops.attention.spec import SPECS
@@ -69,7 +69,7 @@ def attention_kernel(
     KEYS: tl.constexpr,
 ) -> None:
     """Query i sees keys up to i + lead. A split takes `span` blocks. Scores are in base two."""
-    let_the_next_kernel_start()
+    pdl_launch_dependents()
     program, split, down = tl.program_id(0), tl.program_id(1), tl.cdiv(queries * group, ROWS)
     pairs = tl.num_programs(0) // down
     top = (down - 1 - program // pairs) * ROWS  # The last queries see most keys, so start first.
@@ -125,7 +125,7 @@ def merge_kernel(
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    wait_for_the_last_kernel()
+    pdl_wait()
     row, channel = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     split = tl.arange(0, SPLITS)[:, None]
     Parts += (row * splits + split) * (size + _EXTRA)

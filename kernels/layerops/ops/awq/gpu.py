@@ -12,8 +12,8 @@ from layerops.gpu.launching import (
     chip,
     has_matrix_units,
     launch,
-    let_the_next_kernel_start,
-    wait_for_the_last_kernel,
+    pdl_launch_dependents,
+    pdl_wait,
 )
 from layerops.gpu.rows import as_rows
 from layerops.gpu.sizes import blocks, power_of_two
@@ -97,7 +97,7 @@ def gemm_kernel(
     INPUTS: tl.constexpr,
 ) -> None:
     """Out[split] gets the sum over `span` tiles of inputs. A tile is all in one group."""
-    let_the_next_kernel_start()
+    pdl_launch_dependents()
     program, across, split = tl.program_id(0), tl.cdiv(8 * words, OUTPUTS), tl.program_id(1)
     row = (program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     half = program % across * (OUTPUTS // 4) + tl.arange(0, OUTPUTS // 4)
@@ -142,7 +142,7 @@ def sum_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """In a fixed order, which atomics would not keep. Only a small output is ever split."""
-    wait_for_the_last_kernel()
+    pdl_wait()
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     split = tl.arange(0, SPLITS)[:, None]
     parts = tl.load(Parts + split * size + at, mask=(split < splits) & (at < size), other=0.0)
