@@ -4,12 +4,14 @@ import json
 import subprocess
 import sys
 
+import cloudpickle
 import pytest
 import torch
 from IPython.core.interactiveshell import InteractiveShell
 
 import workbench
 from conftest import SOUND
+from layerops.dispatch.traits import KernelTraits
 from workbench.candidates import cells
 from workbench.candidates.capture import freeze
 from workbench.candidates.snapshot import Snapshot
@@ -144,3 +146,15 @@ def test_an_implementation_that_the_first_release_pickled_still_loads():
     pickled = b"cworkbench.checking.subject\nChosen\n(Vrms_norm\nVreference\ntR."
     stored = Snapshot("reference", pickled=pickled)
     workbench.check("rms_norm", stored, target="cpu", cases="bf16").assert_passed()
+
+
+def test_declared_traits_that_the_first_release_pickled_still_hold():
+    def in_place(x):
+        x.mul_((1.702 * x).sigmoid())
+
+    in_place.kernel_limits = KernelTraits(mutates=("x",))
+    pickled = cloudpickle.dumps(in_place, protocol=0)
+    old = pickled.replace(b"dispatch.traits\nKernelTraits", b"dispatch.limits\nLimits")
+    assert old != pickled
+    stored = Snapshot("in_place", pickled=old)
+    workbench.check("quick_gelu", stored, target="cpu", cases="float32").assert_passed()

@@ -28,7 +28,7 @@ def test_a_selection(selection, wanted):
         ("+rmsnorm", None, "did you mean 'RMSNorm'"),
         ("-0-1 -lm_head.", None, "did you mean 'lm_head'"),
         ("all none", None, "not from both"),
-        ("+RMSNorm -rms_norm", None, "both on and off"),
+        ("+RMSNorm -rms_norm", None, "turned both on and off"),
         ("rms_norm", None, r"write \+rms_norm"),
         ("+", None, "lacks a name"),
         ("+rms_norm@7", None, "unknown layer '7'"),

@@ -3,18 +3,67 @@
 import os
 import time
 import weakref
+from typing import Any
 
 import torch
+from numba import int64, types
+from numba.core import cgutils
+from numba.extending import register_jitable
 from torch import Tensor
 from torch.distributed import DistError, ProcessGroup
 
 from layerops.collectives.backend import resolve, timeout_of
-from layerops.collectives.barrier import LINE, arrive, has_arrived, header_offset
 from layerops.collectives.segment import Segment, share
+from layerops.cpu.jit import compile_entry
+from layerops.cpu.pointers import lowered, pointer, read
 
 CAPACITY = 8 * 2**20  # Of each buffer, in bytes. A page takes memory only once it is written.
 OUT_OF_STEP = "the ranks are out of step: they have not made the same calls"
 _LONGEST_SLEEP = 0.002
+# Each rank writes only its own line: how many barriers it has reached, then its last two headers.
+_LINE = 128  # Two cache lines, since processors fetch them in pairs.
+_SPINS, _YIELDS = 1000, 1000
+_yield = types.ExternalFunction("sched_yield", types.int32())
+
+
+# The barrier is in compiled code, since Python has no atomic loads or stores.
+@lowered(int64, int64)
+def _acquire(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(pointer(builder, address, cgutils.intp_t), "acquire", 8)
+
+
+@lowered(types.void, int64, int64)
+def _release(builder: Any, address: Any, value: Any) -> None:
+    builder.store_atomic(value, pointer(builder, address, cgutils.intp_t), "release", 8)
+
+
+@register_jitable
+def _header_offset(rank: int, count: int) -> int:
+    """A rank can be one barrier ahead of another, so its headers alternate between two slots."""
+    return rank * _LINE + 8 + 8 * (count & 1)
+
+
+@compile_entry
+def _arrive(lines: int, rank: int, size: int, count: int, header: int) -> bool:
+    """Arrive at barrier `count`. True if all do so within a moment, and with the same header."""
+    _release(lines + _header_offset(rank, count), header)
+    _release(lines + rank * _LINE, count)
+    tries = 0
+    for other in range(size):
+        while _acquire(lines + other * _LINE) < count:
+            tries += 1
+            if tries > _SPINS + _YIELDS:
+                return False
+            if tries > _SPINS:  # It may be waiting for this very core.
+                _yield()
+        if read(lines + _header_offset(other, count), int64) != header:
+            return False
+    return True
+
+
+@compile_entry
+def _has_arrived(lines: int, rank: int, count: int) -> bool:
+    return _acquire(lines + rank * _LINE) >= count
 
 
 class RankLost(DistError):
@@ -52,13 +101,13 @@ class SharedMemory:
             raise RankLost(f"this group cannot be used again: {self._failure}")
         self._count += 1
         try:
-            if arrive(self._lines, self.rank, self.size, self._count, header):
+            if _arrive(self._lines, self.rank, self.size, self._count, header):
                 return None
             self._wait()
         except BaseException as error:  # An interrupt too: the others must not wait for this rank.
             self.abort(self._failure or f"a call was stopped by {type(error).__name__}")
             raise
-        headers = [self._words[header_offset(rank, self._count) // 8] for rank in range(self.size)]
+        headers = [self._words[_header_offset(rank, self._count) // 8] for rank in range(self.size)]
         return headers if len(set(headers)) > 1 else None
 
     def _wait(self) -> None:
@@ -67,7 +116,7 @@ class SharedMemory:
             waited = time.monotonic() - start
             # Asked first, since a rank may well arrive and then leave.
             gone = [r for r in range(self.size) if r != self.rank and self._segment.has_left(r)]
-            missing = [r for r in range(self.size) if not has_arrived(self._lines, r, self._count)]
+            missing = [r for r in range(self.size) if not _has_arrived(self._lines, r, self._count)]
             if not missing:
                 return
             if lost := [rank for rank in missing if rank in gone]:
@@ -96,7 +145,7 @@ def of_group(group: ProcessGroup) -> SharedMemory | None:
     except KeyError:
         rank, size = group.rank(), group.size()
     weakref.finalize(group, _by_group.pop, id(group), None).atexit = False
-    segment = share(group, size * (CAPACITY + LINE))
+    segment = share(group, size * (CAPACITY + _LINE))
     _by_group[id(group)] = SharedMemory(segment, rank, size, timeout_of(group)) if segment else None
     return _by_group[id(group)]
 

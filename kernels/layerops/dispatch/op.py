@@ -47,6 +47,7 @@ class Op:
         self.by_name = {each.name: each for each in self._built_in}
         make = partial(PromotedKernel, names=[*self.signature.parameters], nested=self._default)
         self.promoted = cache(partial(load_promoted, self.name, make))
+        # By the device itself, since reading its type takes half a microsecond.
         self.for_device = cache(lambda device: self.implementations(device.type))
 
     def implementations(self, device: str) -> tuple[Implementation, ...]:

@@ -65,8 +65,8 @@ class PromotedKernel(UserKernel):
         if self.function is None:
             if self.manifest["digest"] not in digests_of(source := self.document.source("kernel")):
                 raise ValueError(f"{source.name} is not the source that was checked")
-            self.function = load(self.document.package, self.manifest["kernel"])
             self.tuning = tuning_table(self.op, self.name, self.manifest["digest"])
+            self.function = load(self.document.package, self.manifest["kernel"])
         return True
 
     def takes(self, named: Iterable[tuple[str, Any]], args: Args, kwargs: dict[str, Any]) -> bool:

@@ -109,7 +109,7 @@ class Selection:
             pattern, is_on = Pattern.parse(word[1:], layer_ids), word[0] == "+"
             for other, sign in self._signs.items():
                 if other.subject == pattern.subject and sign != is_on:
-                    raise ValueError(f"{word[1:]} is rotated both on and off")
+                    raise ValueError(f"{word[1:]} is turned both on and off")
             self._signs[pattern] = is_on
             if is_on:
                 self.asked_for[word] = pattern

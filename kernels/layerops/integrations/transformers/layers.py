@@ -1,7 +1,7 @@
 """Norms, activations, gated MLPs and linear layers: those whose whole forward is replaced."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -31,26 +31,23 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _PROBE_WIDTH = 64
 
 
-def _forward(
-    site: CallSite, swapped: Callable[[Any, Tensor], Tensor | str]
-) -> Callable[..., Tensor]:
-    """`swapped(layer, x)` gives the result, or the reason to run the layer's own code."""
-
-    def forward(self: Any, *args: Any, **named: Any) -> Tensor:
-        if _is_any_autocast_enabled():
-            result: Tensor | str = "autocast"
-        else:
-            result = swapped(self, *args, *named.values())
-        if isinstance(result, str):
-            return site.record_fallback(result, type(self).forward(self, *args, **named))
-        return result
-
-    forward.site = site  # type: ignore[attr-defined]
-    return forward
-
-
 def _match(op: str, swapped: Callable[..., Tensor | str]) -> Match:
-    return Match(op, lambda site: _forward(site, partial(swapped, site)))
+    """`swapped(site, layer, x)` gives the result, or the reason to run the layer's own code."""
+
+    def build(site: CallSite) -> Callable[..., Tensor]:
+        def forward(self: Any, *args: Any, **named: Any) -> Tensor:
+            if _is_any_autocast_enabled():
+                result: Tensor | str = "autocast"
+            else:
+                result = swapped(site, self, *args, *named.values())
+            if isinstance(result, str):
+                return site.record_fallback(result, type(self).forward(self, *args, **named))
+            return result
+
+        forward.site = site  # type: ignore[attr-defined]
+        return forward
+
+    return Match(op, build)
 
 
 def linear(module: Module) -> Match | None:
@@ -91,20 +88,17 @@ def norm(module: Module) -> Match | None:
             site.call(x, weight, layer.bias, eps) if len(parts) == 2 else site.call(x, weight, eps)
         )
 
-    for op in ("layer_norm",) if len(parts) == 2 else ("rms_norm", "gemma_rms_norm"):
-        ours = OPS[op].spec.reference
-        if all(
-            outputs_match(partial(theirs, x), partial(ours, x, *made.values(), eps))
-            for x in inputs(len(weight))
-        ):
-            return _match(op, swapped)
+    ops = ("layer_norm",) if len(parts) == 2 else ("rms_norm", "gemma_rms_norm")
+    if op := _computed(theirs, ops, len(weight), *made.values(), eps):
+        return _match(op, swapped)
     raise NotPatchable("it computes none of our norms")
 
 
-def _computed(theirs: Callable[[Tensor], Any], ops: tuple[str, ...]) -> str | None:
+def _computed(theirs: Any, ops: Iterable[str], width: int = _PROBE_WIDTH, *rest: Any) -> str | None:
+    """The first of these ops that gives what the layer does."""
     for op in ops:
         ours = OPS[op].spec.reference
-        if all(outputs_match(partial(theirs, x), partial(ours, x)) for x in inputs(_PROBE_WIDTH)):
+        if all(outputs_match(partial(theirs, x), partial(ours, x, *rest)) for x in inputs(width)):
             return op
     return None
 
@@ -147,12 +141,8 @@ def _in_one_output(gate: Any, up: Any, x: Tensor) -> Tensor | None:
     if first.hook or _has_hooks(gate) or _has_hooks(up) or scope.current.get() is not scope.DEFAULT:
         return None
     tensors = [x, gate.weight, up.weight]
-    if (
-        gate.bias is not None
-        or up.bias is not None
-        or needs_dispatcher(tensors)
-        or is_transformed()
-    ):
+    has_bias = gate.bias is not None or up.bias is not None
+    if has_bias or needs_dispatcher(tensors) or is_transformed():
         return None
     if (kernel := _pair_kernel()) is None or (both := kernel(*tensors)) is None:
         return None

@@ -1,4 +1,4 @@
-"""The three ways in which models call rotary embedding, each rotated into a call of the op."""
+"""The three ways in which models call rotary embedding, each turned into a call of the op."""
 
 from collections.abc import Callable
 from functools import partial
@@ -112,10 +112,9 @@ def _replacement(form: Function, own: Function, site: CallSite) -> Function:
 
 
 def _form_of(own: Function) -> Function | None:
+    reference = OPS["rotary_embedding"].spec.reference
     for form, args in _probes().items():
-        if outputs_match(
-            partial(own, *args), partial(form, OPS["rotary_embedding"].spec.reference, *args)
-        ):
+        if outputs_match(partial(own, *args), partial(form, reference, *args)):
             return form
     return None
 
