@@ -124,7 +124,7 @@ def test_on_an_older_cpu_and_with_nowhere_to_cache(tmp_path, features):
         if os.uname().machine == "x86_64"
         else {}
     )
-    python(script, PYTHONPATH=str(tmp_path), **unwritable, **cpu)
+    python(script, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}", **unwritable, **cpu)
 
 
 def test_numba_kernels_come_from_the_disk_cache():

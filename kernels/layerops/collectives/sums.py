@@ -5,13 +5,13 @@ from functools import cache
 
 import torch
 
-from layerops.cpu.features import converts_float16
+from layerops.cpu.features import CONVERTS_FLOAT16
 from layerops.cpu.jit import compile_entry, inlined
 from layerops.cpu.pointers import copy_bytes
 from layerops.cpu.threads import prepare_output
 from layerops.cpu.vectors import FORMATS, LANES, load, store
 
-DTYPES = {dtype for dtype in FORMATS if dtype != torch.float16 or converts_float16()}
+DTYPES = {dtype for dtype in FORMATS if dtype != torch.float16 or CONVERTS_FLOAT16}
 
 
 @inlined

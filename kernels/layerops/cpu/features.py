@@ -1,7 +1,6 @@
 """What this CPU offers to our kernels, and to torch's."""
 
 import platform
-from functools import cache
 
 import numba
 import torch
@@ -9,18 +8,12 @@ from numba.core.codegen import get_host_cpu_features
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 ANY_ROWS = 2**62
-
-
-@cache
-def has_feature(name: str) -> bool:
-    """Whether the code that Numba compiles may use this x86 extension."""
-    features = numba.config.CPU_FEATURES
-    return f"+{name}" in (get_host_cpu_features() if features is None else features).split(",")
-
-
-def converts_float16() -> bool:
-    """Without F16C, x86 code would call a helper that is not there, and abort the process."""
-    return not IS_X86 or has_feature("f16c")
+# The x86 extensions that Numba's code may use. Asking LLVM takes a lock, so it is done at import,
+# for which a fork waits.
+_flags = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+FEATURES = {flag[1:] for flag in _flags.split(",") if flag.startswith("+")}
+# Without F16C, x86 code would call a helper that is not there, and abort the process.
+CONVERTS_FLOAT16 = not IS_X86 or "f16c" in FEATURES
 
 
 def has_matrix_kernels(dtype: torch.dtype) -> bool:

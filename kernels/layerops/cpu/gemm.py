@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from layerops.cpu.features import IS_X86, has_feature
+from layerops.cpu.features import FEATURES, IS_X86
 from layerops.cpu.jit import inlined
 from layerops.cpu.pointers import LINE, emit_prefetch, lowered, pointer, read, stack_space
 from layerops.cpu.vectors import (
@@ -27,7 +27,7 @@ from layerops.cpu.vectors import (
     vector,
 )
 
-_WIDTH = 16 if has_feature("avx512f") else 8 if has_feature("avx") else 4
+_WIDTH = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4
 _HAS_32_REGISTERS = _WIDTH == 16 or not IS_X86
 _FLOATS = ir.VectorType(ir.FloatType(), _WIDTH)
 _WORDS = ir.VectorType(ir.IntType(32), _WIDTH)

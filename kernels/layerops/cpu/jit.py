@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from layerops.cpu.cache import cache_for
-from layerops.cpu.features import converts_float16
+from layerops.cpu.features import CONVERTS_FLOAT16
 from layerops.cpu.forks import load_lock
 from layerops.cpu.pointers import read
 from layerops.cpu.vectors import FORMATS
@@ -68,14 +68,14 @@ class Variants:
 
     def run(self, attempt: Callable[..., Any], first: Tensor, second: Tensor, *args: Any) -> Any:
         """`attempt(*args)` on valid arguments: compiled for these dtypes, and packed if need be."""
-        if not converts_float16() and torch.float16 in (first.dtype, second.dtype):
+        if not CONVERTS_FLOAT16 and torch.float16 in (first.dtype, second.dtype):
             wide = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, args)
             result = self.run(attempt, first.float(), second.float(), *wide)
             return tree_map_only(Tensor, lambda tensor: tensor.to(first.dtype), result)
         formats = FORMATS[first.dtype], FORMATS[second.dtype]
         if not self._slots[slot := _slot(*formats)]:
-            kernel = _cached(_as_kernel, self._define(*formats), f"_{self._name}{slot}")
             with building(), load_lock:
+                kernel = _cached(_as_kernel, self._define(*formats), f"_{self._name}{slot}")
                 kernel.compile()
             self._slots[slot] = kernel.address
         if (result := attempt(*args)) is None:
