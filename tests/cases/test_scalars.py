@@ -111,7 +111,7 @@ def named(x, act: Literal["relu", "a b, c"] = "relu"):
 def test_a_scalar_takes_only_what_its_op_allows(reference, scalars, expected):
     problem = problem_of(reference, *scalars)
     assert problem.options == expected
-    for case in plan(problem, ["float32"], 0, has_values=True, is_frugal=False):
+    for case in plan(problem, ["float32"], 0, has_values=True, quick=False):
         assert problem.complete(Case.parse(str(case))) == case
 
 
