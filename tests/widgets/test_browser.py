@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -104,8 +105,7 @@ def test_the_whole_loop_from_a_fault_to_production(tmp_path, theme):
         assert 270 < left < 300 < right < 330
         photograph(lab, f"{theme}-zoom")
         lab.root.locator(".workbench-grid .passed[title*='width=31 ']").click()
-        lab.shows("The tolerance is")
-        lab.shows(" on float32 rows=19 width=31.")
+        lab.shows(re.compile(r"The tolerance is \S+ on float32 rows=19 width=31 "))
 
         notebook.run(cells[2])  # The Lab that this replaces must not check the next edit too.
         lab.says("FAILED")
