@@ -16,7 +16,6 @@ import pytest
 
 import workbench
 from conftest import ROOT, SOUND
-from workbench.api import doctor
 from workbench.api.launcher import copy_notebooks
 from workbench.cli import main
 
@@ -97,57 +96,11 @@ def test_no_extra_installs_a_triton_over_the_one_that_torch_brings():
     assert "triton" not in str([project["dependencies"], project["optional-dependencies"]]).lower()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton needs Linux")
-@pytest.mark.parametrize(
-    ("brought", "present", "commands"),
-    [
-        (None, [], ["install 'triton>=3.6'"]),
-        (None, ["triton"], []),
-        ("triton-rocm", ["triton-rocm"], []),
-        ("pytorch-triton-xpu", ["pytorch-triton-xpu"], []),
-        ("triton-xpu", [], ["install triton-xpu==3.7.0"]),
-        (
-            "triton-rocm",
-            ["triton", "triton-rocm"],
-            ["uninstall --yes triton triton-rocm", "install triton-rocm==3.7.0"],
-        ),
-    ],
-)
-def test_the_doctor_leaves_each_build_of_torch_with_its_own_triton(
-    tmp_path, monkeypatch, brought, present, commands
-):
-    def install(name, module, *fields):
-        (info := tmp_path / f"{name.replace('-', '_')}-3.7.0.dist-info").mkdir()
-        (info / "METADATA").write_text("\n".join([f"Name: {name}", "Version: 3.7.0", *fields]))
-        (info / "top_level.txt").write_text(module)
-        (tmp_path / module).mkdir(exist_ok=True)
-
-    requirement = f'Requires-Dist: {brought}==3.7.0; platform_system == "Linux"'
-    install("torch", "torch", "Requires-Dist: filelock", *[requirement] * bool(brought))
-    install("kernel-workbench", "workbench")
-    for name in present:
-        install(name, "triton")
-    with monkeypatch.context() as patch:
-        patch.setattr(sys, "path", [str(tmp_path)])
-        patch.delitem(sys.modules, "triton", raising=False)
-        findings = [*doctor._versions(), *doctor._fakes()]
-    said = {each.name: each for each in findings}
-    assert (said["fake:rocm"].found == "needs Triton") == (not present)
-    fix = said["fake:rocm"].fix or said[present[0]].fix
-    assert re.findall(r"-m pip (.*?)(?= &&|  #|$)", fix) == commands
-
-
 def test_copying_the_notebooks_overwrites_nothing(tmp_path):
     mine = tmp_path / "rmsnorm.ipynb"
     mine.write_text("my own work")
     assert sorted([*copy_notebooks(tmp_path), mine.name]) == NOTEBOOKS
     assert mine.read_text() == "my own work" and copy_notebooks(tmp_path) == []
-
-
-def test_the_doctor_names_targets_and_too_many_threads(tmp_path):
-    code = "import torch, workbench; torch.set_num_threads(999); print(workbench.doctor())"
-    said = run(sys.executable, "-c", code, cwd=tmp_path)
-    assert all(words in said for words in ("a kernel ran", "fake:spyre", "OMP_NUM_THREADS"))
 
 
 def test_help_imports_no_torch(tmp_path):

@@ -250,6 +250,22 @@ def half_arithmetic_in_torch(a, b):
 
 
 @triton.jit
+def _quantize(X, Out, count):
+    at = tl.arange(0, 8)
+    tl.store(Out + at, tl.load(X + at, at < count) * 64, at < count)
+
+
+def quantize(x):
+    out = torch.empty_like(x, dtype=torch.int8)
+    _quantize[(1,)](x, out, len(x))
+    return out
+
+
+def quantize_in_torch(x):
+    return (x * 64).clamp(-128, 127).to(torch.int8)
+
+
+@triton.jit
 def _talkative(X, Out):
     row = tl.program_id(0)
     x = tl.load(X + row * 4 + tl.arange(0, 4))

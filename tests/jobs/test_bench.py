@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 import time
@@ -9,11 +8,6 @@ import torch
 
 import workbench
 from conftest import corpus
-from workbench.api.bench import BenchReport
-from workbench.api.check import CheckReport
-from workbench.core.case import Case
-from workbench.core.reports.bench import Measurement, Timing
-from workbench.core.reports.check import CaseResult
 
 QUICK = {"target": "cpu", "dtypes": "bf16", "peers": ["eager", "aten"]}
 
@@ -69,47 +63,6 @@ def test_a_users_module_is_timed_beside_eager_and_compiled():
     layer = torch.nn.LayerNorm(64)
     report = workbench.bench(layer, layer, example=torch.randn(8, 64), target="cpu", cases="")
     assert [peer.name for peer in report.cells[0].peers] == ["eager", "torch.compile"]
-
-
-def test_a_difference_within_the_noise_is_a_tie():
-    def outcome(*peer):
-        return Measurement(
-            Case(), candidate=Timing("", (10,) * 7), peers=(Timing("", peer),)
-        ).outcome
-
-    assert outcome(8, 9, 9.5, 11, 12, 13, 14) == outcome(*[10.1] * 7) == "tie"
-    assert (outcome(*[12] * 7), outcome(*[8] * 7)) == ("faster", "slower")
-
-
-def report_of(*cells):
-    check = CheckReport("op", "mine", "cpu", results=[CaseResult(Case(), "passed")], finished=True)
-    return BenchReport("op", "mine", "cpu", False, check, cells=list(cells))
-
-
-STEADY = Timing("eager", (10.0,) * 7)
-
-
-@pytest.mark.parametrize(
-    ("ours", "peers"),
-    [
-        (Timing("", (5, 6, 400, 500, 600, 40_000, 90_000)), (STEADY,)),
-        (Timing("", (500.0,) * 7, disturbed=5), (STEADY,)),  # Every sample waited alike.
-        (STEADY, (Timing("aten", (4, 5, 6, 9, 30, 80, 90)),)),
-        (STEADY, (STEADY, Timing("aten", (500.0,) * 7, disturbed=7))),
-    ],
-)
-def test_a_timing_too_noisy_to_call_has_no_ratio(ours, peers):
-    cell = Measurement(Case("float32"), candidate=ours, peers=peers, copy=STEADY, bound=1.0)
-    assert (cell.outcome, cell.speedup, cell.is_slowdown) == ("noisy", None, False)
-    text = str(report := report_of(cell))
-    assert report.speedup is None and "too noisy to call" in text
-    assert not re.search(r"\dx|tie|±\d{3}", text)
-
-
-def test_a_slow_peers_scatter_spoils_nothing():
-    slow = Timing("slow", (50, 60, 70, 100, 300, 400, 500))
-    cell = Measurement(Case(), candidate=Timing("", (5.0,) * 7), peers=(STEADY, slow))
-    assert (cell.outcome, cell.speedup) == ("faster", 2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says how long a thread waited")

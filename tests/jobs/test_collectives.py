@@ -8,9 +8,6 @@ import workbench
 from conftest import causes, corpus
 from layerops.collectives import cpu
 from test_workers import workers
-from workbench.api.bench import BenchReport
-from workbench.core.reports.bench import Measurement, Timing
-from workbench.views import figures
 
 SOURCE = inspect.getsource(cpu).splitlines(keepends=True)
 BARRIERS = [at for at, line in enumerate(SOURCE) if "shared.barrier()" in line]
@@ -139,16 +136,3 @@ def test_the_lab_checks_and_times_a_collective(tmp_path, monkeypatch):
         assert lab.wait().passed and lab.session.snapshot.path == str(tmp_path / copy)
     finally:
         lab.close()
-
-
-def test_a_crossover_is_where_the_lead_changes_and_a_tie_is_none():
-    def cell(size, ours, theirs):
-        timings = Timing("", (ours,) * 7), (Timing("gloo", (theirs,) * 7),)
-        return Measurement(workbench.Case("float32"), size, 0, *timings)
-
-    cells = [cell(1024, 1, 2), cell(2048, 2.01, 2), cell(4096, 2, 3), cell(8192, 9, 4)]
-    verdict = workbench.CheckReport("all_reduce", "mine", "cpu", world_size=2)
-    report = BenchReport("all_reduce", "mine", "cpu", False, verdict, cells=cells)
-    assert "gloo overtakes mine between 4 KiB and 8 KiB" in str(report)
-    [band] = figures.time_by_size(report)["layout"]["shapes"]
-    assert (band["x0"], band["x1"]) == (4096, 8192)

@@ -1,14 +1,11 @@
-"""`compile=True`, and cases as standalone scripts."""
-
-import subprocess
-import sys
+"""`compile=True`, and the other modes in which a kernel is called."""
 
 import pytest
 import torch
 
 import workbench
 from conftest import corpus
-from workbench.cli import main
+from workbench.jobs.check import modes
 
 
 def check(name, **options):
@@ -51,22 +48,21 @@ def test_a_fake_target_cannot_vouch_for_compiling():
     assert report.status == "could_not_run"
 
 
-@pytest.mark.parametrize("candidate", ["production", "strides.py:show"])
-def test_an_exported_case_runs_without_the_workbench(candidate, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "strides.py").write_text(
-        "def show(x, weight, eps):\n    return x.stride(), x.dtype\n"
-    )
-    command = ["export-case", "rms_norm", candidate, "bf16 rows=2 width=5 layout=sliced", "case.py"]
-    assert main([*command, "--target", "cpu"]) == 0
-    assert "workbench" not in (tmp_path / "case.py").read_text()
-    printed = subprocess.check_output([sys.executable, "case.py"], text=True)
-    assert "torch.bfloat16" in printed and ("(21, 1)" in printed or candidate == "production")
-    assert main(command) == 2
-
-
 def test_a_notebooks_lambda_compiles():
     notebook = {"__name__": "__main__"}
     exec("import torch\nSLOPE = 1.702\nmine = lambda x: x * torch.sigmoid(SLOPE * x)", notebook)
     options = {"target": "cpu", "cases": "fp32 mode=compiled"}
     workbench.check("quick_gelu", notebook["mine"], **options).assert_passed()
+
+
+def test_a_graph_replay_leaves_an_input_that_the_result_is_a_view_of(monkeypatch):
+    class Graph:
+        def replay(self):
+            pass
+
+    monkeypatch.setattr(modes, "captured", lambda call: (Graph(), call()))
+    given = torch.arange(1.0, 25).view(3, 8)
+    x = given.clone()
+    view, fresh = modes.CALLERS["graph"](lambda x: (x[:, 1:].t(), x + 1), x)
+    assert torch.equal(x, given) and torch.equal(view, given[:, 1:].t())
+    assert not fresh.any()  # The graph did not make it.

@@ -3,10 +3,14 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+import torch
 
 import workbench
+from conftest import corpus
+from workbench.cli import main
 
 SCRIPT = """\
 import pathlib, torch, workbench
@@ -85,3 +89,33 @@ def test_relative_imports_work_in_a_test_and_in_a_script(package, tmp_path, has_
         run_test(test)
     shutil.rmtree(package)
     assert "torch.bfloat16" in subprocess.check_output([sys.executable, script], text=True)
+
+
+@pytest.mark.parametrize("candidate", ["production", "strides.py:show"])
+def test_an_exported_case_runs_without_the_workbench(candidate, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "strides.py").write_text(
+        "def show(x, weight, eps):\n    return x.stride(), x.dtype\n"
+    )
+    command = ["export-case", "rms_norm", candidate, "bf16 rows=2 width=5 layout=sliced", "case.py"]
+    assert main([*command, "--target", "cpu"]) == 0
+    assert "workbench" not in (tmp_path / "case.py").read_text()
+    printed = subprocess.check_output([sys.executable, "case.py"], text=True)
+    assert "torch.bfloat16" in printed and ("(21, 1)" in printed or candidate == "production")
+    assert main(command) == 2
+
+
+def test_the_tests_that_it_writes_fail_for_the_same_reason(tmp_path):
+    check = partial(workbench.check, target="cpu")
+    reports = [
+        check("rms_norm", corpus("wrong_torch", "rms_norm__truncates_bfloat16")),
+        check("rms_norm", corpus("more_wrong", "rms_norm__remembers_its_first_weight")),
+        check(torch.nn.GELU(), torch.nn.GELU("tanh"), example=torch.randn(4, 9)),
+    ]
+    for index, report in enumerate(reports):
+        (tmp_path / f"test_{index}.py").write_text(report.failure.test)
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "--tb=long"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "3 failed" in run.stdout
+    assert run.stdout.count("E       AssertionError: FAILED") == 3

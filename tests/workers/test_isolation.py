@@ -10,7 +10,6 @@ import torch
 import workbench
 from workbench.cli import main
 from workbench.core.targets import CPU
-from workbench.jobs.check import modes
 from workbench.workers import environment, local
 
 HEAD = "import os, sys, threading, time, torch\nimport torch.nn.functional as F\n"
@@ -224,15 +223,3 @@ def test_a_deleted_working_folder_changes_no_verdict(file, tmp_path, monkeypatch
     paths = os.pathsep.join(filter(os.path.isabs, sys.path))
     run = subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": paths})
     assert run.returncode == 0
-
-
-def test_a_graph_replay_leaves_an_input_that_the_result_is_a_view_of(monkeypatch):
-    class Graph:
-        def replay(self):
-            pass
-
-    monkeypatch.setattr(modes, "captured", lambda call: (Graph(), call()))
-    x = X.clone()
-    view, fresh = modes.CALLERS["graph"](lambda x: (x[:, 1:].t(), x + 1), x)
-    assert torch.equal(x, X) and torch.equal(view, X[:, 1:].t())
-    assert not fresh.any()  # The graph did not make it.

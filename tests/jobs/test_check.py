@@ -2,8 +2,6 @@
 
 import ast
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -113,22 +111,3 @@ def test_json_is_strict():
     assert not report
     with pytest.raises(AssertionError, match="overflow"):
         report.assert_passed()
-
-
-def test_the_tests_that_it_writes_fail_for_the_same_reason(tmp_path):
-    import torch
-
-    reports = [
-        check("wrong_torch", "rms_norm__truncates_bfloat16"),
-        check("more_wrong", "rms_norm__remembers_its_first_weight"),
-        workbench.check(
-            torch.nn.GELU(), torch.nn.GELU("tanh"), example=torch.randn(4, 9), target="cpu"
-        ),
-    ]
-    for index, report in enumerate(reports):
-        (tmp_path / f"test_{index}.py").write_text(report.failure.test)
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", "--tb=long"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert "3 failed" in run.stdout
-    assert run.stdout.count("E       AssertionError: FAILED") == 3

@@ -5,65 +5,57 @@ import math
 import pytest
 import torch
 
-import workbench
+from emulation import A100, H100, MI300
+from emulation import launch as launch
 
-H100, A100, MI300 = "fake:cuda", "fake:cuda:sm_80", "fake:rocm"
 NAN, INF, TINY, LEAST = math.nan, math.inf, 2.0**-130, -(2**31)
-SOURCE = """\
-from math import inf, nan
-import torch, triton, triton.language as tl
-from triton.language.extra import libdevice
+ELEMENTWISE = """
+at = tl.arange(0, 8)
+a, b = tl.load(A + at, at < count), tl.load(B + at, at < count)
+tl.store(Out + at, {expression}, at < count)
+"""
+PRODUCT = """
+m, k, n = tl.arange(0, {rows})[:, None], tl.arange(0, 64), tl.arange(0, 16)[None, :]
+a, b = tl.load(A + m * 0 + k[None, :]), tl.load(B + n * 0 + k[:, None])
+total = tl.full([{rows}, 16], {start}, Out.dtype.element_ty)
+tl.store(Out + m * 16 + n, {expression})
+"""
+HAS_H100 = (
+    torch.cuda.is_available()
+    and not torch.version.hip
+    and torch.cuda.get_device_capability() == (9, 0)
+)
 
-@triton.jit
-def kernel(A, B, Out, count):
-    at = tl.arange(0, 8)
-    a, b = tl.load(A + at, at < count), tl.load(B + at, at < count)
-    tl.store(Out + at, {expression}, at < count)
+
+def with_a_real_h100(rows):
+    """The table, and the fake H100's rows again for the real one."""
+    needs_one = pytest.mark.skipif(not HAS_H100, reason="needs an sm_90 GPU")
+    again = [pytest.param("cuda", *row[1:], marks=needs_one) for row in rows if row[0] == H100]
+    return rows + again
+
+
+def dtypes_of(text):
+    given, _, wanted = text.partition(" to ")
+    return getattr(torch, given), getattr(torch, wanted or given)
+
+
+def elementwise(launch, target, dtypes, expression, operands):
+    given, wanted = dtypes_of(dtypes)
+    a, b = (torch.tensor(operands[at], dtype=given) for at in (0, -1))
+    body, out = ELEMENTWISE.format(expression=expression), torch.empty_like(a, dtype=wanted)
+    return launch(body, target=target, A=a, B=b, Out=out, count=len(a))
+
 
 def bits(tensor):
-    signed = getattr(torch, f"int{{8 * tensor.itemsize}}")
-    return torch.where(tensor != tensor, -1, tensor.view(signed))
-
-def candidate(x):
-    a, b = (torch.tensor(each, dtype=torch.{given}, device="cuda") for each in {operands})
-    out = torch.empty_like(a, dtype=torch.{wanted})
-    kernel[(1,)](a, b, out, len(a))
-    return bits(out)
-
-def reference(x):
-    return bits(torch.tensor({expected}, dtype=torch.{wanted}))
-"""
-PRODUCT = """\
-import torch, triton, triton.language as tl
-
-@triton.jit
-def kernel(A, B, Out):
-    m, k, n = tl.arange(0, {rows})[:, None], tl.arange(0, 64), tl.arange(0, 16)[None, :]
-    a, b = tl.load(A + m * 0 + k[None, :]), tl.load(B + n * 0 + k[:, None])
-    total = tl.full([{rows}, 16], {start}, Out.dtype.element_ty)
-    tl.store(Out + m * 16 + n, {expression})
-
-def candidate(x):
-    a, b = (torch.tensor(each, device="cuda").to(torch.{given}) for each in {operands})
-    out = torch.empty({rows}, 16, dtype=torch.{wanted}, device="cuda")
-    kernel[(1,)](a, b, out)
-    return (out.double() * 2**20).long()
-
-def reference(x):
-    return torch.full([{rows}, 16], int({expected} * 2**20))
-"""
+    """With every NaN alike."""
+    signed = getattr(torch, f"int{8 * tensor.itemsize}")
+    return torch.where(tensor != tensor, -1, tensor.view(signed)).tolist()
 
 
-@pytest.fixture
-def checked(tmp_path):
-    def check(source, target, dtypes, **fields):
-        given, _, wanted = dtypes.partition(" to ")
-        path = tmp_path / "kernel.py"
-        path.write_text(source.format(given=given, wanted=wanted or given, **fields))
-        pair, case = (f"{path}:reference", f"{path}:candidate"), "float32 values=example"
-        return workbench.check(*pair, example=(torch.ones(2),), target=target, cases=case)
-
-    return check
+def assert_stored(outcome, expected):
+    assert not outcome.fault, outcome.message
+    out = outcome.tensors["Out"]
+    assert bits(out) == bits(torch.tensor(expected, dtype=out.dtype)), out
 
 
 FLOATS = [200.0, -200.0, 300.7, -3.0, 40_000.0, NAN]
@@ -115,22 +107,11 @@ DEFINED = [
 ]  # fmt: skip
 
 
-def assert_identical(report):
-    report.assert_passed()
-    assert report.identical_share == 1
-
-
-def operands(given):
-    return [given[0], given[-1]]
-
-
 @pytest.mark.parametrize(
-    ("target", "dtypes", "expression", "given", "expected"),
-    sorted(DEFINED, key=lambda row: row[0]),
+    ("target", "dtypes", "expression", "given", "expected"), with_a_real_h100(DEFINED)
 )
-def test_an_operation_gives_the_chips_bits(checked, target, dtypes, expression, given, expected):
-    fields = {"expression": expression, "operands": operands(given), "expected": expected}
-    assert_identical(checked(SOURCE, target, dtypes, **fields))
+def test_an_operation_gives_the_chips_bits(launch, target, dtypes, expression, given, expected):
+    assert_stored(elementwise(launch, target, dtypes, expression, given), expected)
 
 
 @pytest.mark.parametrize(
@@ -146,44 +127,40 @@ def test_an_operation_gives_the_chips_bits(checked, target, dtypes, expression, 
         (MI300, "float32 to int64", "a", [[1, 1e30]], "its cast to int64"),
     ],
 )
-def test_an_undefined_result_may_not_be_stored(checked, target, dtypes, expression, given, words):
-    fields = {"expression": expression, "operands": operands(given), "expected": [0, 0]}
-    first = checked(SOURCE, target, dtypes, **fields).failure.first
-    assert first.kind == "undefined"
-    assert "Out[1] depends on" in first.detail and words in first.detail
-
-
-def test_an_unclamped_quantiser_fails_and_the_report_says_why(checked):
-    fields = {"expression": "a * 64", "operands": operands([[1, 3]]), "expected": [64, 127]}
-    report = checked(SOURCE, H100, "float32 to int8", **fields)
-    assert "is -64, not 127" in report.failure.first.detail
-    assert "the chip does not clamp it" in str(report)
+def test_an_undefined_result_may_not_be_stored(launch, target, dtypes, expression, given, words):
+    outcome = elementwise(launch, target, dtypes, expression, given)
+    assert outcome.fault == "undefined"
+    assert "Out[1] depends on" in outcome.message and words in outcome.message
 
 
 # 2**14, and 63 products of 1. Beside the first, each is below the last of Hopper's 14 bits.
 LOPSIDED = [[128.0] + [1.0] * 63] * 2
 FP8, DOT = "float8_e4m3fn to float32", "tl.dot(a, b, total, out_dtype=total.dtype)"
+PRODUCTS = [
+    (H100, FP8, 64, DOT, LOPSIDED, 0, 2**14),
+    (H100, FP8, 64, DOT, [[1.0] * 64], 2**14, 2**14),
+    (H100, FP8, 64, "total + tl.dot(a, b)", [[1.0] * 64], 2**14, 2**14 + 64),
+    (H100, FP8, 64, "tl.dot(a, b, max_num_imprecise_acc=32)", LOPSIDED, 0, 2**14 + 32),
+    (H100, FP8, 64, "tl.dot(a, b, max_num_imprecise_acc=0)", LOPSIDED, 0, 2**14 + 63),
+    (H100, FP8, 16, DOT, LOPSIDED, 0, 2**14 + 63),
+    (H100, "float16", 16, DOT, [[1.0 * (k % 16 == 0) for k in range(64)]], 2048, 2048),
+    (H100, "int8 to int32", 16, DOT, [[1] * 64], 2**31 - 2, 2**31 - 1),
+    (H100, "int8 to int32", 64, DOT, [[1] * 64], 2**31 - 2, LEAST + 62),
+    (H100, "float32", 16, "tl.dot(a, b, input_precision='bf16x3')",
+     [[1 + 2.0**-17] + [0.0] * 63, [1.0] * 64], 0, 1 + 2.0**-17),
+    (MI300, "float8_e4m3fnuz to float32", 64, DOT, LOPSIDED, 0, 2**14 + 63),
+]  # fmt: skip
 
 
 @pytest.mark.parametrize(
-    ("target", "dtypes", "rows", "expression", "given", "start", "expected"),
-    [
-        (H100, FP8, 64, DOT, LOPSIDED, 0, 2**14),
-        (H100, FP8, 64, DOT, [[1.0] * 64], 2**14, 2**14),
-        (H100, FP8, 64, "total + tl.dot(a, b)", [[1.0] * 64], 2**14, 2**14 + 64),
-        (H100, FP8, 64, "tl.dot(a, b, max_num_imprecise_acc=32)", LOPSIDED, 0, 2**14 + 32),
-        (H100, FP8, 64, "tl.dot(a, b, max_num_imprecise_acc=0)", LOPSIDED, 0, 2**14 + 63),
-        (H100, FP8, 16, DOT, LOPSIDED, 0, 2**14 + 63),
-        (H100, "float16", 16, DOT, [[1.0 * (k % 16 == 0) for k in range(64)]], 2048, 2048),
-        (H100, "int8 to int32", 16, DOT, [[1] * 64], 2**31 - 2, 2**31 - 1),
-        (H100, "int8 to int32", 64, DOT, [[1] * 64], 2**31 - 2, LEAST + 62),
-        (H100, "float32", 16, "tl.dot(a, b, input_precision='bf16x3')",
-         [[1 + 2.0**-17] + [0.0] * 63, [1.0] * 64], 0, 1 + 2.0**-17),
-        (MI300, "float8_e4m3fnuz to float32", 64, DOT, LOPSIDED, 0, 2**14 + 63),
-    ],
-)  # fmt: skip
+    ("target", "dtypes", "rows", "expression", "operands", "start", "expected"),
+    with_a_real_h100(PRODUCTS),
+)
 def test_a_product_sums_as_its_instruction_does(
-    checked, target, dtypes, rows, expression, given, start, expected
+    launch, target, dtypes, rows, expression, operands, start, expected
 ):
-    fields = {"expression": expression, "operands": operands(given), "expected": expected}
-    assert_identical(checked(PRODUCT, target, dtypes, rows=rows, start=start, **fields))
+    given, wanted = dtypes_of(dtypes)
+    a, b = (torch.tensor(operands[at]).to(given) for at in (0, -1))
+    body = PRODUCT.format(rows=rows, start=start, expression=expression)
+    outcome = launch(body, target=target, A=a, B=b, Out=torch.empty(rows, 16, dtype=wanted))
+    assert_stored(outcome, [[expected] * 16] * rows)

@@ -1,3 +1,5 @@
+"""Checks of Triton kernels on `fake:cuda` and `fake:rocm`."""
+
 import pytest
 import torch
 
@@ -136,6 +138,12 @@ def test_half_floats_round_exactly_as_torch_does(dtype):
     report = by_example("half_arithmetic", a, b)
     report.assert_passed()
     assert report.identical_share == 1
+
+
+def test_an_unclamped_quantiser_fails_and_the_report_says_why():
+    report = by_example("quantize", torch.tensor([1.0, 3.0]))
+    assert "is -64, not 127" in report.failure.first.detail
+    assert "the chip does not clamp it" in str(report)
 
 
 @pytest.mark.parametrize("how", ["descriptors", "a sum of selected lanes"])
