@@ -82,5 +82,7 @@ def test_a_failure_that_needs_compiling_is_left_at_its_size():
 
 def test_it_gives_up_after_sixty_attempts():
     runner = Runner(lambda case: len(runner.tried) == 1, "attention")
-    smallest, _ = runner.shrunk("batch=100 kv_heads=10 group=10 queries=50 keys=100 head_size=96")
+    sizes = "batch=100 kv_heads=10 group=10 queries=50 keys=100 head_size=96"
+    unusual = "causal=False sharpness=0.25 values=wide weights=signed layout=sliced rank=3 calls=2"
+    smallest, _ = runner.shrunk(f"{sizes} {unusual}")
     assert len(runner.tried) == 1 + 60 and smallest == runner.tried[0]
