@@ -117,7 +117,7 @@ def widens(x, weight, eps):
     [
         (only_when_decoding, "normalized error"),
         (raises, "RuntimeError"),
-        (writes_its_input, "changed its input"),
+        (writes_its_input, "overwrote its input"),
         (widens, "gives float32"),
     ],
 )

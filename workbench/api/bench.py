@@ -18,8 +18,7 @@ from workbench.core.reports.bench import BenchData, Measurement
 from workbench.core.reports.check import Started
 from workbench.core.targets import Target
 from workbench.jobs import target_choice
-from workbench.jobs.bench.job import run_bench, run_regression, time_first_call
-from workbench.jobs.collectives.job import run_collective_bench
+from workbench.jobs.entries import run_bench, time_first_call
 from workbench.jobs.requests import BenchRequest
 from workbench.views import html, text
 from workbench.workers import pool
@@ -101,21 +100,14 @@ def bench(
     except CouldNotRun as reason:
         report.reason = str(reason)
     except WorkerLost as lost:
-        report.reason = f"the worker {lost}, while {lost.activity.description}"
+        report.reason = lost.reason
         if lost.activity.is_candidate and lost.activity.case is not None:
             report.cells.append(Measurement(lost.activity.case, fault=report.reason))
-    if (
-        against is not None
-        and report.passed
-        and not any(measurement.peers for measurement in report.cells)
-    ):
-        report.reason = f"its version at {against} could be timed on no input"
-    if (
-        against is not None
-        and report.passed
-        and any(measurement.is_noisy for measurement in report.cells)
-    ):
-        report.reason = f"the timings are too noisy to rule out a slowdown since {against}"
+    if against is not None and report.passed:
+        if not any(each.peers for each in report.cells):
+            report.reason = f"its version at {against} could be timed on no input"
+        elif any(each.is_noisy for each in report.cells):
+            report.reason = f"the timings are too noisy to rule out a slowdown since {against}"
     if report.status == "could_not_run" and not report.reason:
         report.reason = "no case was timed"
     return report
@@ -128,14 +120,11 @@ def _measure(
     on_result: Callable[[BenchReport], None] | None,
     cancel: threading.Event | None,
 ) -> None:
-    function = run_regression if request.earlier else run_bench
-    if request.layer.world_size:
-        function = run_collective_bench
     requests, lock = shares(request, where, cancel), threading.Lock()
     by_share: list[list[Measurement]] = [[] for _ in requests]
 
     def run(index: int, cancel: threading.Event | None) -> None:
-        job, hardware = timing_job(function, where, requests[index], cancel), ""
+        job, hardware = timing_job(run_bench, where, requests[index], cancel), ""
 
         def on_event(event: Started | Measurement) -> None:
             nonlocal hardware

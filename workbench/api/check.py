@@ -14,11 +14,11 @@ from workbench.core.declarations import FakeDevice
 from workbench.core.errors import CouldNotRun, UsageError
 from workbench.core.reports.check import CaseResult, CheckData, Failure, Started
 from workbench.core.targets import Target
+from workbench.fakegpu.context import Debugging
 from workbench.jobs import target_choice
 from workbench.jobs.base import Job
-from workbench.jobs.check.job import run_check
 from workbench.jobs.check.reproduction import reproducing_test
-from workbench.jobs.collectives.job import run_collective_check
+from workbench.jobs.entries import run_check
 from workbench.jobs.requests import CheckRequest
 from workbench.views import html, text
 from workbench.workers import pool
@@ -104,19 +104,20 @@ def check(
             backward,
             exhaustive,
             keep_going,
-            _program,
+            None if _program is None else Debugging(_program),
             compile,
-            timeout,
         )
-        function = run_collective_check if layer.world_size else run_check
-        job = Job(function, where, request, timeout, on_event, cancel, output)
+        job = Job(run_check, where, request, timeout, on_event, cancel, output)
         job.devices = layer.world_size or 1
         report.observations, report.failure, report.repeats, report.batch_invariant = pool.run(job)
         report.finished = True
     except CouldNotRun as reason:
         report.reason = str(reason)
     except WorkerLost as lost:
-        _record_loss(report, lost)
+        if lost.activity.case is not None and lost.activity.is_candidate:
+            report.results.append(CaseResult(lost.activity.case, "failed", lost.kind, lost.fault))
+        else:
+            report.reason = lost.reason
     report.printed = output.text
 
     if failed := report.with_status("failed"):
@@ -129,15 +130,6 @@ def check(
         reasons = dict.fromkeys(result.detail for result in report.results)
         report.reason = "no case ran" + "".join(f"; {reason}" for reason in list(reasons)[:3])
     return report
-
-
-def _record_loss(report: CheckReport, lost: WorkerLost) -> None:
-    activity = lost.activity
-    if activity.case is not None and activity.is_candidate:
-        report.results.append(CaseResult(activity.case, "failed", lost.kind, f"it {lost}"))
-    else:
-        on_case = f", on {activity.case}" if activity.case else ""
-        report.reason = f"the worker {lost}, while {activity.description}{on_case}"
 
 
 def debug(

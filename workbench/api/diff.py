@@ -13,7 +13,7 @@ from workbench.core.reports.diff import Diff, Window
 from workbench.core.targets import Target
 from workbench.jobs import target_choice
 from workbench.jobs.base import Job
-from workbench.jobs.diff.job import run_diff
+from workbench.jobs.entries import run_diff
 from workbench.jobs.requests import DiffRequest
 from workbench.workers import pool
 from workbench.workers.output import Output
@@ -47,4 +47,4 @@ def diff(
     except CouldNotRun as reason:
         return Diff(case, str(reason))
     except WorkerLost as lost:
-        return Diff(case, f"it {lost}")
+        return Diff(case, lost.fault)

@@ -21,8 +21,8 @@ from workbench.core.targets import Target
 from workbench.core.tracebacks import headline
 from workbench.jobs import target_choice
 from workbench.jobs.base import Job
-from workbench.jobs.e2e.job import run_comparison
 from workbench.jobs.e2e.result import FailingCall, ModelResult
+from workbench.jobs.entries import run_comparison
 from workbench.jobs.requests import ModelRequest
 from workbench.views.model_html import model_html
 from workbench.views.text import model_text
@@ -172,10 +172,9 @@ def e2e(
     except CouldNotRun as reason:
         report.reason = str(reason)
     except WorkerLost as lost:
-        words = f"the worker {lost}, while {lost.activity.description}"
         if lost.activity.is_candidate and report.noise:
-            report.failure = words
+            report.failure = lost.reason
         else:
-            report.reason = words
+            report.reason = lost.reason
     report.where = where
     return report

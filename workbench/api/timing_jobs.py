@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from workbench.core.targets import Target
 from workbench.jobs.base import Job
-from workbench.jobs.bench.job import list_cases
+from workbench.jobs.entries import list_cases
 from workbench.jobs.requests import BenchRequest
 from workbench.workers import pool
 from workbench.workers.channel import Channel

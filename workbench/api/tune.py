@@ -21,9 +21,9 @@ from workbench.core.reports.tune import TuneData, Winner
 from workbench.core.targets import Target
 from workbench.jobs import target_choice
 from workbench.jobs.base import Job
+from workbench.jobs.entries import run_sweep
 from workbench.jobs.promote.destination import destination
 from workbench.jobs.requests import BenchRequest, SweepRequest
-from workbench.jobs.tune.job import run_sweep
 from workbench.jobs.tune.tables import add_winners
 from workbench.views import text
 from workbench.workers import pool
@@ -118,16 +118,8 @@ def tune(
             "a fake target has no timings" if report.valid_configs else "no setting passed"
         )
         return report
-    request = BenchRequest(
-        layer,
-        snapshot,
-        parse_cases(cases),
-        parse_dtypes(dtypes),
-        None,
-        most_elements,
-        False,
-        timeout,
-    )
+    chosen = parse_cases(cases), parse_dtypes(dtypes)
+    request = BenchRequest(layer, snapshot, *chosen, most_elements=most_elements, timeout=timeout)
     try:
         timed = _winners(report.valid_configs, request, where, start + budget, cancel)
         report.winners = [winner for winner in timed if not winner.is_noisy]
@@ -138,7 +130,7 @@ def tune(
     except CouldNotRun as reason:
         report.reason = str(reason)
     except WorkerLost as lost:
-        report.reason = f"the worker {lost}, while {lost.activity.description}"
+        report.reason = lost.reason
     return report
 
 

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from workbench.cases.input_factory import Inputs
+from workbench.cases.outputs import Outputs
+from workbench.core.errors import KernelFault
 
+AS_GIVEN = "as given"  # A layout: the strides that a model's own tensor has.
 _GUARD = 64
 _FAR = 2**31
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -40,7 +43,11 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     if (a.dtype, a.shape) == (b.dtype, b.shape) and _is_plain(a) and _is_plain(b):
         # This also runs beside a candidate, which may have replaced any of torch's ops.
         return not _memcmp(a.data_ptr(), b.data_ptr(), a.nbytes)
-    return a.dtype == b.dtype and torch.equal(bits(a), bits(b))
+    return a.dtype == b.dtype and (a.is_meta or torch.equal(bits(a), bits(b)))
+
+
+def same_outputs(a: Outputs, b: Outputs) -> bool:
+    return a.keys() == b.keys() and all(same_bits(a[name], b[name]) for name in a)
 
 
 def _strides(shape: torch.Size, layout: str, ordinal: int) -> list[int]:
@@ -81,7 +88,8 @@ class GuardedTensor:
     def __init__(
         self, source: Tensor, layout: str, ordinal: int, torch_device: torch.device
     ) -> None:
-        strides = _strides(source.shape, layout, ordinal)
+        is_kept = layout == AS_GIVEN and 0 not in source.stride()
+        strides = source.stride() if is_kept else _strides(source.shape, layout, ordinal)
         self._geometry = (source.shape, tuple(strides), _GUARD + (layout == "unaligned"))
         span = sum(max(size - 1, 0) * stride for size, stride in zip(source.shape, strides))
         self._is_guarded = layout != "far_apart" and torch_device.type != "meta"
@@ -102,19 +110,22 @@ class GuardedTensor:
         self.tensor.detach()[rows].copy_(source[rows])
         self._before = (self._buffer if self._is_guarded else self.tensor.detach()).clone()
 
-    def damage(self, may_be_written: bool) -> str | None:
+    def require_intact(self, name: str, may_be_written: bool = False) -> None:
+        """Raises KernelFault if a call has changed it, or has written beside it."""
         tensor = self.tensor
         if (tensor.shape, tensor.stride(), tensor.storage_offset()) != self._geometry:
-            return "changed the shape or strides of"
+            raise KernelFault(
+                "changed_input", f"it changed the shape or strides of its input, {name}"
+            )
         now = self._buffer if self._is_guarded else tensor
         if tensor.is_meta or same_bits(now, self._before):
-            return None
-        if not self._is_guarded:
-            return None if may_be_written else "overwrote"
-        bits(self._within(restored := self._before.clone())).copy_(bits(tensor))
-        if not same_bits(restored, now):
-            return "wrote outside"
-        return None if may_be_written else "overwrote"
+            return
+        if self._is_guarded:
+            bits(self._within(restored := self._before.clone())).copy_(bits(tensor))
+            if not same_bits(restored, now):
+                raise KernelFault("out_of_bounds", f"it wrote outside its input, {name}")
+        if not may_be_written:
+            raise KernelFault("changed_input", f"it overwrote its input, {name}")
 
 
 @dataclass

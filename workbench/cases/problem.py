@@ -29,7 +29,7 @@ from workbench.core.errors import UsageError
 
 Function = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_MOST_ELEMENTS = 2**29
+_MOST_ELEMENTS, _MOST_CALLS = 2**29, 1000
 
 
 class Problem(ABC):
@@ -121,6 +121,8 @@ class Problem(ABC):
         ):
             if (value := getattr(partial, name)) not in known:
                 raise UsageError(f"unknown {name} {value!r}; use one of {', '.join(known)}")
+        if partial.calls not in range(1, _MOST_CALLS + 1):
+            raise UsageError(f"calls must be from 1 to {_MOST_CALLS}")
         for name, value in partial.settings:
             if name not in dict(usual.settings):
                 known_names = ", ".join(dict(usual.settings))

@@ -25,9 +25,11 @@ class Declined(BaseException):
 
 
 class KernelFault(BaseException):
-    """A fake device saw the candidate do something that is wrong on the real one."""
+    """The candidate did something wrong, which fails the case before any value is compared."""
 
     def __init__(self, kind: str, message: str, program: tuple[int, ...] | None = None) -> None:
         super().__init__(message)
-        self.kind = kind
-        self.program = program
+        self.kind, self.program = kind, program
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return KernelFault, (self.kind, str(self), self.program)

@@ -15,3 +15,7 @@ def memory_limit() -> int:
     if (limit := os.environ.get("MEM_LIMIT", "")).isdigit():
         return int(limit) * 3 // 4
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

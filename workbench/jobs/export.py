@@ -34,7 +34,7 @@ def saved_inputs(
     from workbench.jobs.check.runner import Runner
 
     kernel = prepare(request.layer, request.candidate, device, channel, Runner)
-    if names := kernel.loaded.restored:
+    if names := kernel.runner.call(Runner.observations).attributes:
         raise UsageError(f"a script cannot hold what you set {names[0]} to; write that in its file")
     problem = kernel.problem
     case = problem.complete((request.cases or [Case()])[0])

@@ -8,6 +8,7 @@ from workbench.candidates.op_ref import OpRef
 from workbench.candidates.snapshot import Snapshot
 from workbench.core.case import Case
 from workbench.core.reports.diff import Window
+from workbench.fakegpu.context import Debugging
 from workbench.workers.job import DEFAULT_TIMEOUT
 
 
@@ -21,9 +22,8 @@ class CheckRequest:
     backward: bool = False
     exhaustive: bool = False
     keep_going: bool = False
-    program: tuple[int, ...] | None = None  # To debug.
+    debugging: Debugging | None = None
     compile: bool = False
-    timeout: float = DEFAULT_TIMEOUT  # For a job that watches over ranks of its own.
 
     def restriction(self, all_dtypes: Iterable[str]) -> str:
         """What it leaves out of a full check, in words."""
@@ -54,7 +54,7 @@ class BenchRequest:
     peers: tuple[str, ...] | None = None
     most_elements: int | None = None
     between_matmuls: bool = False
-    timeout: float = DEFAULT_TIMEOUT  # For a job that watches over ranks of its own.
+    timeout: float = DEFAULT_TIMEOUT
     earlier: tuple[str, Snapshot] | None = None  # A revision, and the candidate as it was then.
 
 

@@ -1,7 +1,6 @@
 """Judges the outputs of one call."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -11,7 +10,7 @@ from workbench.cases.layouts import bits
 from workbench.cases.outputs import Outputs
 from workbench.core.case import Case, dtype_name
 from workbench.core.reports.check import CaseResult, rounded
-from workbench.numerics.reference_cache import Expected
+from workbench.numerics.reference_cache import Expected, ReferenceCache
 from workbench.numerics.tolerance import Tolerance, as_rows, largest
 
 # Alternative references are slow on a huge output, and there never widen a limit this many times.
@@ -23,26 +22,27 @@ def describe_tensor(tensor: Tensor) -> str:
     return f"{dtype_name(tensor.dtype)}{list(tensor.shape)}{strides}"
 
 
-def mismatch(case: Case, outputs: Outputs, expected: Expected) -> CaseResult | None:
+def mismatch(case: Case, outputs: Outputs, references: Outputs) -> CaseResult | None:
     """A failure if the outputs are not the reference's in number, dtype or shape."""
-    forward = [name for name in expected.tolerances if name not in outputs]
-    for name in (name for name in expected.tolerances if name in outputs):
-        output, reference = outputs[name], expected.tolerances[name].reference
+    for name in (name for name in references if name in outputs):
+        output, reference = outputs[name], references[name]
         if output.dtype != reference.dtype or output.shape != reference.shape:
             kind = "wrong_dtype" if output.dtype != reference.dtype else "wrong_shape"
             got, wanted = (f"{dtype_name(t.dtype)}{list(t.shape)}" for t in (output, reference))
             return CaseResult(case, "failed", kind, f"{name} is {got}, not {wanted}", name)
-    if forward or len(outputs) != len(expected.tolerances):
+    if outputs.keys() != references.keys():
         got = ", ".join(outputs) or "no tensor (a kernel that works in place declares `mutates`)"
-        detail = f"it gives {got}; the reference gives {', '.join(expected.tolerances)}"
+        detail = f"it gives {got}; the reference gives {', '.join(references)}"
         return CaseResult(case, "failed", "wrong_outputs", detail)
     return None
 
 
 def compare(
-    case: Case, outputs: Outputs, expected: Expected, try_alternative_references: Callable[[], None]
+    case: Case, outputs: Outputs, expected: Expected, references: ReferenceCache
 ) -> CaseResult:
-    """The result for the output that is nearest its limit, or furthest past it."""
+    """The result for the first output that fails, or else for the one nearest its tolerance."""
+    if failure := mismatch(case, outputs, expected.outputs):
+        return failure
     result, nearest = CaseResult(case, "passed"), -1.0
     elements = identical = 0
     for name, tolerance in expected.tolerances.items():
@@ -55,7 +55,7 @@ def compare(
             error = largest(tolerance.errors_near_overflow(output))
             is_gross = error > _GROSS * allowed > 0 and output.numel() >= _GROSS_ELEMENTS
             if math.isfinite(error) and not is_gross:
-                try_alternative_references()
+                references.try_alternative_references(expected)
                 allowed = max(allowed, tolerance.wider_limit)
                 error = largest(tolerance.errors_near_overflow(output))
         if error > allowed:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from workbench.cases.input_factory import CaseInputFactory, Inputs, Role
-from workbench.cases.layouts import CannotAllocate, place_inputs, same_bits
+from workbench.cases.layouts import CannotAllocate, place_inputs, same_bits, same_outputs
 from workbench.cases.outputs import Outputs
 from workbench.cases.problem import Function, Problem
 from workbench.core.case import Case
@@ -58,6 +58,11 @@ class Expected:
     tolerances: dict[str, Tolerance]
     has_fp64_reference: bool = True
     has_alternative_references: bool = False
+
+    @property
+    def outputs(self) -> Outputs:
+        """The reference's own, in the case's dtype."""
+        return {name: tolerance.reference for name, tolerance in self.tolerances.items()}
 
     @property
     def nbytes(self) -> int:
@@ -127,11 +132,7 @@ class ReferenceCache:
         if self._objects is None:
             self._objects = objects_in(self.problem.build(case))
         expected.inputs = expected.inputs.replaced(self._objects)
-        now, then = self.run(expected.inputs), expected.tolerances
-        is_same = now.keys() == then.keys() and all(
-            same_bits(output, then[name].reference) for name, output in now.items()
-        )
-        return expected if is_same else None
+        return expected if same_outputs(self.run(expected.inputs), expected.outputs) else None
 
     def inputs(self, case: Case) -> Inputs:
         with nullcontext() if self.device.has_values else torch.device("meta"):

@@ -6,11 +6,16 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-BIAS_ELEMENTS, BIAS_ROWS = 4096, 16
+_BIAS_ELEMENTS, _BIAS_ROWS = 4096, 16
 
 
 def as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1] if tensor.ndim else 1)
+
+
+def evenly_spaced(count: int, most: int) -> Tensor:
+    """The rows that stand for all of them, where the fp64 reference would take too long."""
+    return torch.linspace(0, count - 1, min(count, max(most, 1))).long()
 
 
 def error_normalizer(fp64: Tensor, judged: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -103,19 +108,38 @@ class Tolerance:
         return sum(part.nbytes for part in parts if part is not None)
 
 
-def measure_bias(row_means: Tensor, limit: float) -> tuple[float, str]:
-    """The bias of some errors, and what is wrong with it, if it is surely past the limit.
+class PooledBias:
+    """The mean error of outputs, over as many calls as it takes to show.
 
     One rounding of a row's scale moves the whole row, so rows are the samples.
     """
-    bias, doubt = row_means.mean().item(), 3 * row_means.std().item() / len(row_means) ** 0.5
-    if not abs(bias) - doubt > limit:
-        return bias, ""
-    side = "toward" if bias < 0 else "away from"
-    return (
-        bias,
-        f"are biased {side} zero: mean normalized error {abs(bias):.2f}, tolerance {limit:.2f}",
-    )
+
+    def __init__(self) -> None:
+        self._rows, self._elements = torch.empty(0, device="cpu"), 0
+
+    def add(self, tolerance: Tolerance, output: Tensor) -> None:
+        """Only floats of up to 16 bits count: in a wider one, the order of a sum would show."""
+        if tolerance.scale is not None and output.itemsize <= 2:
+            means = tolerance.errors(output).nan_to_num(0, 0, 0).mean(1)
+            self._rows = torch.cat((self._rows, means))
+            self._elements += output.numel()
+
+    @property
+    def mean(self) -> float:
+        return self._rows.mean().item() if self._elements else 0.0
+
+    @property
+    def has_enough(self) -> bool:
+        return self._elements >= _BIAS_ELEMENTS and len(self._rows) >= _BIAS_ROWS
+
+    def fault(self, limit: float) -> str:
+        """What is wrong with the errors, if their mean is surely past the limit."""
+        if not self.has_enough:
+            return ""
+        if not abs(self.mean) - 3 * self._rows.std().item() / len(self._rows) ** 0.5 > limit:
+            return ""
+        side, size = "toward" if self.mean < 0 else "away from", abs(self.mean)
+        return f"are biased {side} zero: mean normalized error {size:.2f}, tolerance {limit:.2f}"
 
 
 def bias_limit_for(reference_bias: float) -> float:

@@ -6,6 +6,7 @@ import os
 import pickle
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ class Activity:
     description: str
     case: Any = None
     is_candidate: bool = False
+    ranks: Sequence[tuple[str, int | None]] = ()  # Those yet to answer, with their process IDs.
 
 
 class ActivityFile:

@@ -4,6 +4,7 @@ import io
 import os
 import select
 import sys
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from time import monotonic
 from typing import Any
@@ -51,17 +52,22 @@ class Channel:
             raise protocol.Cancelled
         return tag, payload
 
-    def has_a_message(self) -> bool:
-        return bool(self._incoming.poll(0))
+    def has_a_message(self, spins: bool = False) -> bool:
+        return bool(soon(self._incoming, 0) if spins else self._incoming.poll(0))
 
-    def expect_a_message(self) -> None:
-        soon(self._incoming, 0)
+    def stop_if_cancelled(self) -> None:
+        if self.has_a_message():
+            self.receive()
 
     def begin(self, description: str, case: Any = None, is_candidate: bool = False) -> None:
         """Restart the clock for a new step. A cancelled job stops here."""
-        if self.has_a_message():
-            self.receive()
-        self._activity.write(Activity(description, case, is_candidate))
+        self.stop_if_cancelled()
+        self._step = Activity(description, case, is_candidate)
+        self._activity.write(self._step)
+
+    def wait_for(self, ranks: list[tuple[str, int | None]]) -> None:
+        """Restart the clock for this step. If it runs out, these ranks are the ones that hung."""
+        self._activity.write(replace(self._step, ranks=ranks))
 
     def emit(self, event: Any, may_wait: bool = False) -> None:
         """Events that `may_wait` go several at a time, and are lost if this process crashes."""

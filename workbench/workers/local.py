@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from workbench.core.memory import memory_limit
@@ -77,11 +78,12 @@ class _Watch:
             self.worker.send((protocol.JOB, (job.function, job.target, job.request, Caller.here())))
             tag, value = self._until_finished()
         except (EOFError, ConnectionError):
-            tag, value, self.is_reusable = protocol.ENDED, template.workers_exit_code(), False
+            tag, value, self.is_reusable = protocol.ENDED, (template.workers_exit_code(), ""), False
         if tag == protocol.ENDED:
             self._follow()
-            kind, message = template.how_it_ended(value, job.output)
-            return protocol.RAISED, WorkerLost(kind, message, self.activity)
+            code, rank = value
+            kind, message = template.how_it_ended(code, job.output)
+            return protocol.RAISED, WorkerLost(kind, message, self.activity, rank)
         return tag, value
 
     def _tidy(self) -> None:
@@ -139,8 +141,10 @@ class _Watch:
             self.last_alive = now
         timeout = self.job.timeout if self.activity.is_candidate else _OWN_STEP_SECONDS
         if now - self.last_alive > timeout:
-            where = self.template.where_it_is(self.job.output)
-            message = f"hung{where}: no result in {timeout:g} s (timeout= sets the limit)"
+            where = partial(self.template.where_it_is, self.job.output)
+            late = f"no result in {timeout:g} s (timeout= sets the limit)"
+            stuck = [f"{name} hung{where(pid)}" for name, pid in self.activity.ranks]
+            message = f"gave {late}: {'; '.join(stuck)}" if stuck else f"hung{where()}: {late}"
             raise WorkerLost("hung", message, self.activity)
         if now - self.begun > _PATIENCE * timeout:
             message = f"was still compiling or emulating after {_PATIENCE * timeout:g} s"

@@ -130,11 +130,14 @@ class Template:
             self._process.wait(_EXIT_SECONDS)
         return self._process.returncode
 
-    def where_it_is(self, output: Output) -> str:
+    def where_it_is(self, output: Output, pid: int | None = None) -> str:
+        """The user's line in that fork, or in any."""
+        output.tail = ""
         with contextlib.suppress(psutil.Error):
             for fork in self._stats.children():  # In turn, or their stacks would be mixed.
-                fork.send_signal(signal.SIGUSR1)
-                time.sleep(0.05)
+                if pid in (None, fork.pid):
+                    fork.send_signal(signal.SIGUSR1)
+                    time.sleep(0.05)
         return self._where(output)
 
     def _where(self, output: Output) -> str:

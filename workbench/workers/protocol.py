@@ -17,16 +17,26 @@ class Cancelled(BaseException):
 
 
 class ProcessEnded(BaseException):
-    """A process that the job had forked is gone. Its one argument is the exit code, or None."""
+    """A process that the job had forked is gone. Its arguments are its exit code and name."""
 
 
 class WorkerLost(Exception):
     """A process of the job crashed, exited, hung or ran out of memory."""
 
-    def __init__(self, kind: str, message: str, activity: Activity) -> None:
+    def __init__(self, kind: str, message: str, activity: Activity, rank: str = "") -> None:
         super().__init__(message)
-        self.kind = kind
-        self.activity = activity
+        self.kind, self.activity, self.rank = kind, activity, rank
+
+    @property
+    def fault(self) -> str:
+        """In words that blame the candidate."""
+        return f"{self.rank or 'it'} {self}"
+
+    @property
+    def reason(self) -> str:
+        """In words that say why there is no result."""
+        on_case = f", on {self.activity.case}" if self.activity.case else ""
+        return f"{self.rank or 'the worker'} {self}, while {self.activity.description}{on_case}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WorkerLost, (self.kind, str(self), self.activity)
+        return WorkerLost, (self.kind, str(self), self.activity, self.rank)

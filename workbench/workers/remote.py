@@ -33,7 +33,7 @@ def outcome_of(call: Callable[[], Any], channel: Channel) -> tuple[str, Any]:
     except protocol.Cancelled:
         return protocol.CANCELLED, None
     except protocol.ProcessEnded as ended:
-        return protocol.ENDED, ended.args[0]
+        return protocol.ENDED, ended.args
     except BaseException as error:
         if type(error).__module__.startswith("workbench."):
             return protocol.RAISED, error
@@ -45,7 +45,7 @@ def answer_calls(kind: Callable[[Device, Channel], Any], device: Device, channel
     """The fork's one job."""
     served = kind(device, channel)
     while True:
-        channel.expect_a_message()
+        channel.has_a_message(spins=True)
         method, args, kwargs = channel.receive()[1]
         outcome = outcome_of(partial(method, served, *args, **kwargs), channel)
         preload.request(device.target.is_fake)
@@ -83,11 +83,12 @@ class Remote(Generic[Served]):
         target: Target,
         channel: Channel,
         outlives_job: bool = False,
+        name: str = "",
     ) -> None:
         self._channel, self._holds_device = channel, not (target.is_fake or target.name == "cpu")
         spare = _spares.pop(target, None)
         self.fork = spare if spare and spare.is_running() else Fork()
-        self.outlives_job, self.is_busy = outlives_job, False
+        self.outlives_job, self.name, self.is_busy = outlives_job, name, False
         self.spins = True  # While it waits for an answer.
         self._incoming = select.poll()
         for connection in (self.fork.connection, channel.connection):
@@ -115,20 +116,24 @@ class Remote(Generic[Served]):
         return self.start(method, *args, **kwargs)()
 
     def _result(self) -> Any:
-        while True:
-            match self._next_message():
-                case protocol.DONE, value:
-                    self.is_busy = False
-                    return value
-                case protocol.RAISED, error:
-                    self.is_busy = False
-                    raise error
-                case protocol.NEEDS_RESTART, _:
-                    self._channel.needs_restart = True
-                case protocol.READ_LINE, _:
-                    self.fork.send((protocol.LINE, self._channel.read_line()))
-                case tag, value:
-                    self._channel.send(tag, value)
+        while self.is_busy:
+            self.receive()
+        return vars(self).pop("_value")
+
+    def receive(self) -> None:
+        """Waits for its next message, which may end the call. Raises what the call raised."""
+        match self._next_message():
+            case protocol.DONE, value:
+                self.is_busy, self._value = False, value
+            case protocol.RAISED, error:
+                self.is_busy = False
+                raise error
+            case protocol.NEEDS_RESTART, _:
+                self._channel.needs_restart = True
+            case protocol.READ_LINE, _:
+                self.fork.send((protocol.LINE, self._channel.read_line()))
+            case tag, value:
+                self._channel.send(tag, value)
 
     def _next_message(self) -> tuple[str, Any]:
         with contextlib.suppress(EOFError, OSError):
@@ -141,7 +146,7 @@ class Remote(Generic[Served]):
                 elif ready:
                     return self.fork.receive()
                 self._channel.flush()
-        raise protocol.ProcessEnded(self.fork.exit_code(_EXIT_SECONDS))
+        raise protocol.ProcessEnded(self.fork.exit_code(_EXIT_SECONDS), self.name)
 
     def close(self) -> None:
         if self in _open:

@@ -1,9 +1,11 @@
 """A benchmark, as the worker runs it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -12,55 +14,87 @@ from workbench.candidates.snapshot import Snapshot
 from workbench.cases.input_factory import Inputs
 from workbench.cases.layouts import CannotAllocate
 from workbench.cases.outputs import Outputs
-from workbench.cases.problem import OpProblem
+from workbench.cases.problem import OpProblem, Problem
 from workbench.core.case import Case
-from workbench.core.errors import UsageError
+from workbench.core.errors import CouldNotRun, Declined, KernelFault, UsageError
 from workbench.core.reports.bench import Measurement, Timing
 from workbench.core.reports.check import Started
 from workbench.devices.device import VERSIONS, Device
 from workbench.jobs.bench import peers
-from workbench.jobs.bench.rounds import Sample, interleave
+from workbench.jobs.bench.rounds import interleave
 from workbench.jobs.bench.runner import CANDIDATE, COPY, TimedRunner
 from workbench.jobs.bench.timers import Method
-from workbench.jobs.check.loaded_kernel import LoadedKernel, prepare
-from workbench.jobs.check.runner import CaseAborted
+from workbench.jobs.check.loaded_kernel import prepare
 from workbench.jobs.requests import BenchRequest
-from workbench.numerics.comparison import compare, mismatch
+from workbench.numerics.comparison import compare
 from workbench.numerics.reference_cache import Expected, ReferenceCache, Rejected, portable
 from workbench.numerics.resources import use_threads_for, within_memory
+from workbench.numerics.tolerance import evenly_spaced
 from workbench.workers import cache
 from workbench.workers.channel import Channel
 from workbench.workers.remote import Remote, is_shareable, taking_turns
 
 Process = Remote[TimedRunner]
-NOT_TIMED = (Rejected, CannotAllocate, CaseAborted)  # What leaves a case out.
+NOT_TIMED = (Rejected, CannotAllocate, Declined)  # What leaves a case out.
 _JUDGED_ROWS = 24
-_CELL_SECONDS = 0.3
+_MEASUREMENT_SECONDS = 0.3
 _GRAPH_BELOW_SECONDS = 200e-6
 
 # An op's peers run none of a user's code, so their process keeps what it has compiled.
 _kept: list[Process] = []
 
 
-def run(request: BenchRequest, device: Device, channel: Channel) -> None:
-    bench = Bench.of(request, device, channel)
-    channel.emit(Started(len(bench.cases), bench.kernel.loaded.ran_on, VERSIONS))
+class Benchmark(ABC):
+    """The cases to time. A subclass has the processes in which the calls run."""
+
+    def __init__(
+        self,
+        request: BenchRequest,
+        device: Device,
+        channel: Channel,
+        problem: Problem,
+        ran_on: str,
+        known_peers: Collection[str],
+    ) -> None:
+        self.request, self.device, self.channel, self.ran_on = request, device, channel, ran_on
+        if unknown := [name for name in request.peers or () if name not in known_peers]:
+            raise UsageError(f"unknown peer {unknown[0]!r}; the peers are {', '.join(known_peers)}")
+        dtypes = request.dtypes or (problem.dtypes[:1] if problem.is_example else problem.dtypes)
+        given = problem.timed() if request.cases is None else request.cases
+        self.cases = cases = problem.spelt_out(given, dtypes, device.has_values)
+        if request.most_elements and not device.target.is_fake:
+            self.cases = [c for c in cases if problem.size(c) <= request.most_elements] or cases[:1]
+
+    @abstractmethod
+    def measure(self, case: Case) -> Measurement: ...
+
+
+def run(bench: Benchmark) -> None:
+    bench.channel.emit(Started(len(bench.cases), bench.ran_on, VERSIONS))
     for case in bench.cases:
         try:
-            channel.emit(bench.bound(case) if device.target.is_fake else bench.measure(case))
+            measurement = bench.measure(case)
         except NOT_TIMED as reason:
-            channel.emit(Measurement(case, left_out={request.candidate.name: str(reason)}))
-        device.release_memory()
+            measurement = Measurement(case, left_out={bench.request.candidate.name: str(reason)})
+        bench.channel.emit(measurement)
+        bench.device.release_memory()
 
 
-def first_call(request: BenchRequest, device: Device, channel: Channel) -> float | None:
-    bench = Bench.of(request, device, channel)
-    with contextlib.suppress(*NOT_TIMED):
-        for case in bench.cases[:1]:
-            bench.kernel.runner.call(TimedRunner.stage, case, portable(bench.inputs(case)), None)
-            channel.begin("the first call", case, is_candidate=True)
-            return bench.kernel.runner.call(TimedRunner.first_call)
-    return None
+def time_calls(
+    names: Collection[str], ask: Callable[..., Any], methods: Sequence[Method]
+) -> dict[str, Timing]:
+    """Times the named calls side by side, by the first method that suits them all.
+
+    `ask(name, method, *args)` gives `method(runner, name, *args)`, of the runner that has the call.
+    """
+    estimates = {name: ask(name, TimedRunner.estimate) for name in names}
+    for method in methods:
+        # If one cannot be captured, none is: all pay for their launches.
+        is_due = method != "graph" or min(estimates.values()) < _GRAPH_BELOW_SECONDS
+        if is_due and all(ask(n, TimedRunner.make_sampler, estimates[n], method) for n in names):
+            break
+    samplers = {name: partial(ask, name, TimedRunner.sample) for name in names}
+    return interleave(samplers, estimates, _MEASUREMENT_SECONDS)
 
 
 @dataclass
@@ -77,40 +111,28 @@ class Staged:
         process.call(TimedRunner.stage, self.case, portable(self.inputs), self.rows)
 
     def fault_of(self, outputs: Outputs) -> str:
-        case, expected = self.expected.case, self.expected
-        seek = partial(self.references.try_alternative_references, expected)
-        return (mismatch(case, outputs, expected) or compare(case, outputs, expected, seek)).detail
+        return compare(self.expected.case, outputs, self.expected, self.references).detail
 
 
-@dataclass
-class Bench:
-    request: BenchRequest
-    device: Device
-    channel: Channel
-    kernel: LoadedKernel[TimedRunner]
-    cases: list[Case]
-    _homes: dict[str, Process] = field(default_factory=dict)
+class Bench(Benchmark):
+    """The candidate runs in one process, and its peers in others."""
 
-    @classmethod
-    def of(cls, request: BenchRequest, device: Device, channel: Channel) -> "Bench":
+    def __init__(self, request: BenchRequest, device: Device, channel: Channel) -> None:
         device.start_job()
-        kernel = prepare(request.layer, request.candidate, device, channel, TimedRunner)
-        problem = kernel.problem
-        dtypes = request.dtypes or (problem.dtypes[:1] if problem.is_example else problem.dtypes)
-        cases = problem.timed() if request.cases is None else request.cases
+        self.kernel = prepare(request.layer, request.candidate, device, channel, TimedRunner)
+        problem, loaded = self.kernel.problem, self.kernel.loaded
         known = peers.makers(problem, "")
-        if unknown := [name for name in request.peers or () if name not in known]:
-            raise UsageError(f"unknown peer {unknown[0]!r}; the peers are {', '.join(known)}")
-        cases = problem.spelt_out(cases, dtypes, device.has_values)
-        if request.most_elements and not device.target.is_fake:
-            cases = [c for c in cases if problem.size(c) <= request.most_elements] or cases[:1]
-        return cls(request, device, channel, kernel, cases)
+        super().__init__(request, device, channel, problem, loaded.ran_on, known)
+        self._references = ReferenceCache(problem, device, False, loaded.tf32, cache)
+        self._homes: dict[str, Process] = {}
 
-    @property
-    def _expectations(self) -> ReferenceCache:
-        return ReferenceCache(
-            self.kernel.problem, self.device, False, self.kernel.loaded.tf32, cache
-        )
+    def first_call(self) -> float | None:
+        with contextlib.suppress(*NOT_TIMED):
+            for case in self.cases[:1]:
+                self.kernel.runner.call(TimedRunner.stage, case, portable(self.inputs(case)), None)
+                self.channel.begin("the first call", case, is_candidate=True)
+                return self.kernel.runner.call(TimedRunner.first_call)
+        return None
 
     def inputs(self, case: Case) -> Inputs:
         self.channel.begin("making the inputs", case)
@@ -119,12 +141,12 @@ class Bench:
             return self.kernel.problem.build(case)
 
     def staged(self, case: Case) -> Staged:
-        problem, references, rows = self.kernel.problem, self._expectations, None
+        problem, references, rows = self.kernel.problem, self._references, None
         part, part_case = (inputs := self.inputs(case)), case
         batched = [name for name, role in inputs.roles.items() if role == "activation"]
         is_rowwise = problem.has_free_rank and case.rank == 2
         if is_rowwise and (count := len(inputs.values[batched[0]])) > _JUDGED_ROWS:
-            rows = torch.linspace(0, count - 1, _JUDGED_ROWS).long()
+            rows = evenly_spaced(count, _JUDGED_ROWS)
             part = inputs.replaced({name: inputs.values[name][rows] for name in batched})
             part_case = case.changed(**dict.fromkeys(problem.batch_dims, _JUDGED_ROWS))
         self.channel.begin("running the reference", case)
@@ -135,12 +157,15 @@ class Bench:
         problem = self.kernel.problem
         if isinstance(problem, OpProblem):
             return problem.spec.cost(getattr(torch, case.dtype).itemsize, **dict(case.settings))
-        inputs = staged.inputs if staged else self.inputs(case)
-        with within_memory():
-            moved = [*inputs.tensors().values(), *self._expectations.run(inputs).values()]
-        return sum(tensor.nbytes for tensor in moved), 0
+        if staged and staged.rows is None:
+            inputs, outputs = staged.inputs, staged.expected.outputs
+        else:
+            inputs = staged.inputs if staged else self.inputs(case)
+            with within_memory():
+                outputs = self._references.run(inputs)
+        return sum(tensor.nbytes for tensor in (*inputs.tensors().values(), *outputs.values())), 0
 
-    def bound(self, case: Case) -> Measurement:
+    def _bound(self, case: Case) -> Measurement:
         size, flops = self._cost(case, None)
         if not (chip := self.device.target.chip):
             return Measurement(case, size, flops)
@@ -179,6 +204,8 @@ class Bench:
         return self._homes.setdefault(group, home)
 
     def measure(self, case: Case) -> Measurement:
+        if self.device.target.is_fake:
+            return self._bound(case)
         staged, runner, name = self.staged(case), self.kernel.runner, self.kernel.snapshot.name
         size, flops = self._cost(case, staged)
         wanted = [
@@ -188,19 +215,17 @@ class Bench:
         ]
         homes = {CANDIDATE: runner} | {peer: self._home_of(peer) for peer in (*wanted, COPY)}
         with self.staging(staged, homes.values()):
-            unsupported_reason, fault = self.try_candidate(staged)
-            if unsupported_reason:
-                return Measurement(
-                    case, size, flops, fault=fault, left_out={name: unsupported_reason}
-                )
+            reason, fault = self.try_candidate(staged)
+            if reason:
+                return Measurement(case, size, flops, fault=fault, left_out={name: reason})
             left_out: dict[str, str] = {}
             for peer in wanted:
                 self.channel.begin(f"preparing the peer {peer}", case)
-                outputs, unsupported_reason, _ = homes[peer].call(TimedRunner.add_peer, peer)
+                outputs, reason, _ = homes[peer].call(TimedRunner.add_peer, peer)
                 if outputs is not None and (wrong := staged.fault_of(outputs)):
-                    unsupported_reason = f"its result is wrong: {wrong}"
-                left_out |= {peer: unsupported_reason} if unsupported_reason else {}
-                if unsupported_reason or outputs is None:
+                    reason = f"its result is wrong: {wrong}"
+                left_out |= {peer: reason} if reason else {}
+                if reason or outputs is None:
                     del homes[peer]
             homes[COPY].call(TimedRunner.add_copy, size)
             timings = self.side_by_side(case, homes)
@@ -225,31 +250,18 @@ class Bench:
 
     def side_by_side(self, case: Case, homes: Mapping[str, Process]) -> dict[str, Timing]:
         """Times each named call, in the process that has it."""
+        methods: list[Method] = ["between matmuls" if self.request.between_matmuls else "plain"]
+        if self.device.torch_device.type == "cuda" and not self.request.between_matmuls:
+            methods.insert(0, "graph")
         with taking_turns(homes.values()) as turn_to:
 
-            def home(name: str) -> Process:
-                is_candidate = homes[name] is self.kernel.runner
-                self.channel.begin(
-                    "timing" if is_candidate else "timing a peer", case, is_candidate
-                )
-                return turn_to(homes[name])
+            def ask(name: str, method: Callable[..., Any], *args: Any) -> Any:
+                is_peer = homes[name] is not self.kernel.runner
+                self.channel.begin("timing a peer" if is_peer else "timing", case, not is_peer)
+                try:
+                    return turn_to(homes[name]).call(method, name, *args)
+                except KernelFault as fault:
+                    who = name if is_peer else self.kernel.snapshot.name
+                    raise CouldNotRun(f"{who} failed while it was timed: {fault}") from None
 
-            def make_samplers(method: Method) -> bool:
-                return all(
-                    home(name).call(TimedRunner.make_sampler, name, estimate, method)
-                    for name, estimate in estimates.items()
-                )
-
-            def sample(name: str) -> Sample:
-                return home(name).call(TimedRunner.sample, name)
-
-            estimates = {name: home(name).call(TimedRunner.estimate, name) for name in homes}
-            is_short = min(estimates.values()) < _GRAPH_BELOW_SECONDS
-            if self.request.between_matmuls:
-                make_samplers("between matmuls")
-            # If one cannot be captured, none is: all pay for their launches.
-            elif not (
-                self.device.torch_device.type == "cuda" and is_short and make_samplers("graph")
-            ):
-                make_samplers("plain")
-            return interleave({n: partial(sample, n) for n in homes}, estimates, _CELL_SECONDS)
+            return time_calls(homes, ask, methods)

@@ -6,7 +6,6 @@ memory moves all of its times together.
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 
 from workbench.candidates.snapshot import Snapshot
 from workbench.core.case import Case
@@ -40,27 +39,23 @@ class _Version:
         self._bench, self._snapshot, self.name = bench, snapshot, name
         self.rounds: dict[Case, list[Timing]] = {}
         self.faults: dict[Case, str] = {}
-        self.unsupported_reasons: dict[Case, str] = {}
+        self.left_out: dict[Case, str] = {}
 
     def time(self, cases: list[Staged]) -> None:
-        first = self._bench
-        runner = Remote(TimedRunner, first.device.target, first.channel)
-        with contextlib.closing(runner):
-            bench = replace(first, kernel=first.kernel.loaded_in(runner, self._snapshot))
+        bench = self._bench
+        with contextlib.closing(Remote(TimedRunner, bench.device.target, bench.channel)) as runner:
+            bench.kernel = bench.kernel.loaded_in(runner, self._snapshot)
             for staged in cases:
                 with bench.staging(staged, [runner]):
-                    unsupported_reason, fault = bench.try_candidate(staged)
-                    case = staged.case
-                    self.unsupported_reasons[case] = (
-                        self.unsupported_reasons.get(case) or unsupported_reason
-                    )
+                    case, (reason, fault) = staged.case, bench.try_candidate(staged)
+                    self.left_out[case] = self.left_out.get(case) or reason
                     self.faults[case] = self.faults.get(case) or fault
-                    if not unsupported_reason:
+                    if not reason:
                         timing = bench.side_by_side(case, {CANDIDATE: runner})[CANDIDATE]
                         self.rounds.setdefault(case, []).append(timing)
 
     def timing(self, case: Case) -> Timing | None:
-        if self.unsupported_reasons[case]:
+        if self.left_out[case]:
             return None
         rounds = self.rounds[case]
         medians = tuple(each.median for each in rounds)
@@ -68,11 +63,7 @@ class _Version:
 
 
 def _measurement(case: Case, now: _Version, then: _Version) -> Measurement:
-    left_out = {
-        each.name: each.unsupported_reasons[case]
-        for each in (now, then)
-        if each.unsupported_reasons[case]
-    }
+    left_out = {each.name: each.left_out[case] for each in (now, then) if each.left_out[case]}
     if wrong := then.faults[case]:
         left_out[then.name] = f"its result is wrong: {wrong}"
     earlier = None if wrong else then.timing(case)
@@ -85,11 +76,11 @@ def _measurement(case: Case, now: _Version, then: _Version) -> Measurement:
 def run(request: BenchRequest, device: Device, channel: Channel) -> None:
     assert request.earlier
     revision, snapshot = request.earlier
-    bench = Bench.of(request, device, channel)
+    bench = Bench(request, device, channel)
     bench.kernel.runner.close()
     now = _Version(bench, request.candidate, request.candidate.name)
     then = _Version(bench, snapshot, revision)
-    channel.emit(Started(len(bench.cases), bench.kernel.loaded.ran_on, VERSIONS))
+    channel.emit(Started(len(bench.cases), bench.ran_on, VERSIONS))
 
     def take_turns(cases: list[Staged], rounds: int) -> None:
         for turn in range(rounds if cases else 0):
@@ -108,12 +99,8 @@ def run(request: BenchRequest, device: Device, channel: Channel) -> None:
                 channel.emit(Measurement(case, left_out={now.name: str(reason)}))
         take_turns(cases, _ROUNDS)
         # Among many inputs, one looks slower by chance. It must still, after twice as many more.
-        cells = [_measurement(staged.case, now, then) for staged in cases]
-        doubtful = [
-            s
-            for s, measurement in zip(cases, cells)
-            if measurement.is_slowdown or measurement.is_noisy
-        ]
+        found = [_measurement(staged.case, now, then) for staged in cases]
+        doubtful = [s for s, each in zip(cases, found) if each.is_slowdown or each.is_noisy]
         take_turns(doubtful, 2 * _ROUNDS)
         for staged in cases:
             channel.emit(_measurement(staged.case, now, then))

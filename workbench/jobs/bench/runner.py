@@ -1,5 +1,6 @@
 """Times calls, in a process that holds either a candidate or its peers."""
 
+import contextlib
 import gc
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,6 +36,8 @@ class Tried(NamedTuple):
 
 
 class TimedRunner(Runner):
+    shares_cores = False  # With processes of the same call, so that a wait for one is no noise.
+
     def load_reference(self, snapshot: Snapshot) -> None:
         """A user's own, which is the peer `eager`."""
         self.problem.reference = load_kernel(None, snapshot, self.device, self.channel, False)
@@ -70,11 +73,9 @@ class TimedRunner(Runner):
         return Tried({name: out if rows is None else out[rows] for name, out in outputs.items()})
 
     def first_call(self) -> float | None:
-        try:
-            with self.device.running(), torch.no_grad():
-                return wall_time(self._call_of(self.function, self.writes), self.device)
-        except (Exception, SystemExit, KernelFault):  # The check says what is wrong.
-            return None
+        with contextlib.suppress(KernelFault), self.running_candidate(), torch.no_grad():
+            return wall_time(self._call_of(self.function, self.writes), self.device)
+        return None  # The check says what is wrong.
 
     def add_candidate(self, name: str, setting: tuple[tuple[str, Any], ...] = ()) -> Tried:
         function = self.function
@@ -107,26 +108,24 @@ class TimedRunner(Runner):
         self._calls[COPY] = partial(torch.empty_like(source).copy_, source)
 
     def estimate(self, name: str) -> float:
-        with self.device.running(), torch.no_grad():
+        with self.running_candidate(), torch.no_grad():
             return min(wall_time(self._calls[name], self.device) for _ in range(2))
 
     def make_sampler(self, name: str, estimate: float, method: timers.Method) -> bool:
         """False if the call cannot be captured in a graph."""
-        with self.device.running(), torch.no_grad():
+        with self.running_candidate(), torch.no_grad():
             found = timers.sampler(self._calls[name], self.device, estimate, method)
         if found:
             self._samplers[name] = found
         return found is not None
 
     def sample(self, name: str) -> Sample:
+        needs_cores = self.device.torch_device.type == "cpu" and not self.shares_cores
         gc.disable()
         try:
-            with self.device.running(), torch.no_grad():
+            with self.running_candidate(), torch.no_grad():
                 contention = Contention()
-                seconds = self._samplers[name]()
-                return Sample(
-                    seconds, self.device.torch_device.type == "cpu" and contention.has_disturbed()
-                )
+                return Sample(self._samplers[name](), needs_cores and contention.has_disturbed())
         finally:
             gc.enable()
 

@@ -12,8 +12,9 @@ from workbench.devices.device import Device
 from workbench.jobs.bench.clock import Call, device_time, wall_time
 
 Sampler = Callable[[], float]
-Method = Literal["plain", "graph", "between matmuls"]
+Method = Literal["plain", "graph", "between matmuls", "in step"]
 _SAMPLE_SECONDS = 0.002
+_RANKS_SAMPLE_SECONDS = 0.008  # Ranks leave a barrier a scheduler's tick apart.
 _CALLS_IN_A_GRAPH = 8
 _SHORTEST_SECONDS = 0.1e-6  # That events resolve.
 
@@ -26,6 +27,16 @@ def _by_clock(call: Call, device: Device, estimate: float) -> Sampler:
             # So that none is timed on the caches, or the sleeping threads, that another left.
             wall_time(call, device, max(1, count // 4))
         return wall_time(call, device, count)
+
+    return sample
+
+
+def _in_step(call: Call, device: Device, estimate: float) -> Sampler:
+    """For a collective. Every rank has the same estimate, and so makes as many calls."""
+
+    def sample() -> float:
+        call()  # It brings the ranks into step.
+        return wall_time(call, device, max(2, int(_RANKS_SAMPLE_SECONDS / estimate)))
 
     return sample
 
@@ -74,6 +85,8 @@ def _after_a_matmul(call: Call, device: Device) -> Sampler:
 
 def sampler(call: Call, device: Device, estimate: float, method: Method) -> Sampler | None:
     """None if the method is a graph, and the call cannot be captured."""
+    if method == "in step":
+        return _in_step(call, device, estimate)
     if method == "between matmuls":
         return _after_a_matmul(call, device)
     if device.torch_device.type != "cuda":

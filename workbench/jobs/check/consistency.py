@@ -13,9 +13,9 @@ _PARTS = (1, 4)
 _MOST_ELEMENTS = 700_000
 
 
-def _probes(case_runner: CaseRunner, dtypes: Sequence[str]) -> Iterator[Case]:
+def _probes(runner: CaseRunner, dtypes: Sequence[str]) -> Iterator[Case]:
     """Kernels split long rows by how many there are, so one probe has each size long."""
-    problem = case_runner.problem
+    problem = runner.problem
     usual = problem.usual.changed(**dict.fromkeys(problem.batch_dims, _BATCH))
     yield from (usual.changed(dtype=dtype) for dtype in dtypes)
     for name, dim in problem.dims.items():
@@ -25,20 +25,20 @@ def _probes(case_runner: CaseRunner, dtypes: Sequence[str]) -> Iterator[Case]:
             yield fitting[-1]
 
 
-def consistency(case_runner: CaseRunner, dtypes: Sequence[str]) -> tuple[bool | None, bool | None]:
+def consistency(runner: CaseRunner, dtypes: Sequence[str]) -> tuple[bool | None, bool | None]:
     """(repeats, batch invariant), each None if it could not be tried."""
     repeats, invariant = list[bool](), list[bool]()
-    for case in _probes(case_runner, dtypes):
+    for case in _probes(runner, dtypes):
         with contextlib.suppress(Rejected, CannotAllocate):
-            inputs = case_runner.references.of(case).inputs
-            if not (whole := case_runner.outputs_for(case, inputs)):
+            inputs = runner.references.of(case).inputs
+            if not (whole := runner.outputs_for(case, inputs)):
                 continue
-            again = case_runner.outputs_for(case, inputs) or {}
+            again = runner.outputs_for(case, inputs) or {}
             repeats += [name in again and same_bits(whole[name], again[name]) for name in whole]
             batched = {n: t for n, t in inputs.tensors().items() if t.shape[:1] == (_BATCH,)}
             for rows in _PARTS if batched else ():
-                fewer = case.changed(**dict.fromkeys(case_runner.problem.batch_dims, rows))
-                part = case_runner.outputs_for(
+                fewer = case.changed(**dict.fromkeys(runner.problem.batch_dims, rows))
+                part = runner.outputs_for(
                     fewer, inputs.replaced({n: t[-rows:] for n, t in batched.items()})
                 )
                 invariant += [

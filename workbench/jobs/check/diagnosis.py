@@ -23,12 +23,12 @@ _LARGE_VALUES = ("wide", "offset", "opposed", "outlier", "real")
 _WRONG_RESULTS = ("wrong_values", "not_finite")
 
 
-def diagnose(case_runner: CaseRunner, first: CaseRun, shrunk: Shrunk) -> list[Cause]:
+def diagnose(runner: CaseRunner, first: CaseRun, shrunk: Shrunk) -> list[Cause]:
     causes = list(_seen_directly(first))
     if first.result.kind in _WRONG_RESULTS:
         with contextlib.suppress(Rejected):
-            causes += _Pattern(case_runner, first, shrunk).causes()
-    return [*causes, *_needs(case_runner, first, shrunk)]
+            causes += _Pattern(runner, first, shrunk).causes()
+    return [*causes, *_needs(runner, first, shrunk)]
 
 
 def _seen_directly(first: CaseRun) -> Iterator[Cause]:
@@ -49,7 +49,7 @@ def _seen_directly(first: CaseRun) -> Iterator[Cause]:
 class _Pattern:
     """Where the wrong elements lie, and what they hold."""
 
-    case_runner: CaseRunner
+    runner: CaseRunner
     first: CaseRun
     shrunk: Shrunk
 
@@ -68,7 +68,7 @@ class _Pattern:
         yield from filter(None, (self._ignored_argument(), found, self._edge()))
 
     def _ignored_argument(self) -> Cause | None:
-        problem, inputs = self.case_runner.problem, self.expected.inputs
+        problem, inputs = self.runner.problem, self.expected.inputs
         for option, choices in problem.options.items():
             for choice in [each for each in choices if each != self.case[option]][-1:]:
                 other = self.case.changed(**{option: choice})
@@ -82,9 +82,9 @@ class _Pattern:
 
     def _ignores(self, case: Case, name: str, value: Any) -> bool:
         """Its result stays the same for this value, and the reference's does not."""
-        inputs, run = self.expected.inputs, self.case_runner.references.run
+        inputs, run = self.expected.inputs, self.runner.references.run
         changed = inputs.replaced({name: value})
-        again = (self.case_runner.outputs_for(case, changed) or {}).get(self.name)
+        again = (self.runner.outputs_for(case, changed) or {}).get(self.name)
         if again is None or not same_bits(again, self.first.outputs[self.name]):
             return False
         try:
@@ -96,7 +96,7 @@ class _Pattern:
     def _unwritten(self) -> Cause | None:
         if not self.rows[self.wrong].isnan().all():
             return None
-        again = self.case_runner.attempt(self.case, around=EmptyIsZero()).outputs.get(self.name)
+        again = self.runner.attempt(self.case, around=EmptyIsZero).outputs.get(self.name)
         if again is None or as_rows(again).double()[self.wrong].isnan().any():
             return None
         return Cause("unwritten memory", "the wrong elements follow what `torch.empty` held before")
@@ -116,7 +116,7 @@ class _Pattern:
         error = self.first.result.error
         if self.case.dtype != "float32" or self.tolerance.scale is None or error is None:
             return None
-        in_tf32 = self.case_runner.references.in_tf32(self.expected)[self.name]
+        in_tf32 = self.runner.references.in_tf32(self.expected)[self.name]
         theirs = largest_finite(self.tolerance.errors(in_tf32))
         if theirs <= self.tolerance.limit or not theirs / 8 <= error <= 4 * theirs:
             return None
@@ -152,46 +152,43 @@ class _Pattern:
         return None
 
 
-def _needs(case_runner: CaseRunner, first: CaseRun, shrunk: Shrunk) -> Iterator[Cause]:
+def _needs(runner: CaseRunner, first: CaseRun, shrunk: Shrunk) -> Iterator[Cause]:
     """What the failure depends on: the case passes when just that is changed."""
     case, smallest, passes = first.result.case, shrunk.smallest.result.case, shrunk.passes_with
     if "mode" in passes:
         yield Cause(f"mode={case.mode}", "the same case passes in a plain call")
         return
     if "layout" in passes:
-        yield _layout(case_runner, case)
+        yield _layout(runner, case)
     if "rank" in passes:
         yield Cause("leading dimensions", f"it fails on {case.rank}-D input, and passes on 2-D")
     for name in ("values", "weights"):
         if name in passes:
             family = getattr(case, name)
             yield Cause(f"{family} {name}", f"it passes on {passes[name]} {name} of the same shape")
-    for name in ("config", *case_runner.problem.options):
+    for name in ("config", *runner.problem.options):
         if name in passes:
             value = case.config if name == "config" else case[name]
             yield Cause(f"{name}={value}", f"it passes with {name}={passes[name]}")
-    for name, dim in case_runner.problem.dims.items():
+    for name, dim in runner.problem.dims.items():
         is_threshold = passes.get(name) == smallest[name] - dim.step and case[name] != dim.default
         is_size_bound = first.result.kind != "biased" and smallest[name] > dim.default
         if name in passes and (smallest[name] == 0 or (is_threshold and is_size_bound)):
             yield Cause(f"{name}={smallest[name]}", f"it passes with {name}={passes[name]}")
     is_numeric = first.result.kind in (*_WRONG_RESULTS, "biased")
     is_half = (
-        torch.finfo(getattr(torch, case.dtype)).bits == 16
-        and "float32" in case_runner.problem.dtypes
+        torch.finfo(getattr(torch, case.dtype)).bits == 16 and "float32" in runner.problem.dtypes
     )
-    if is_numeric and is_half and _passes(case_runner, case.changed(dtype="float32")):
+    if is_numeric and is_half and _passes(runner, case.changed(dtype="float32")):
         yield Cause(f"{case.dtype} arithmetic", "the same case passes in float32")
 
 
-def _passes(case_runner: CaseRunner, case: Case) -> bool:
-    return case_runner.attempt(case).result.status == "passed"
+def _passes(runner: CaseRunner, case: Case) -> bool:
+    return runner.attempt(case).result.status == "passed"
 
 
-def _layout(case_runner: CaseRunner, case: Case) -> Cause:
-    if case.layout in ("far_apart", "unaligned") and _passes(
-        case_runner, case.changed(layout="sliced")
-    ):
+def _layout(runner: CaseRunner, case: Case) -> Cause:
+    if case.layout in ("far_apart", "unaligned") and _passes(runner, case.changed(layout="sliced")):
         if case.layout == "far_apart":
             return Cause(
                 "32-bit offset", "it fails only when rows lie 2**31 elements from the first"

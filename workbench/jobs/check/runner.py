@@ -6,9 +6,8 @@ import itertools
 import pickle
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +18,18 @@ from workbench.candidates import loader
 from workbench.candidates.chosen import Chosen
 from workbench.candidates.snapshot import Snapshot
 from workbench.cases.input_factory import Inputs
-from workbench.cases.layouts import CannotAllocate, PlacedInputs, place_inputs, same_bits
+from workbench.cases.layouts import (
+    CannotAllocate,
+    PlacedInputs,
+    place_inputs,
+    same_bits,
+    same_outputs,
+)
 from workbench.cases.outputs import Outputs
 from workbench.cases.problem import Function, OpProblem, Problem, keywords_of
 from workbench.core.case import Case
 from workbench.core.errors import CouldNotRun, Declined, KernelFault
-from workbench.core.reports.check import CaseResult, Observations
+from workbench.core.reports.check import Observations
 from workbench.core.tracebacks import describe
 from workbench.devices.device import Device
 from workbench.devices.factory import select
@@ -35,29 +40,10 @@ from workbench.numerics.evaluation import evaluate
 from workbench.workers.channel import Channel, ParentInput
 
 
-@dataclass
-class CaseAborted(Exception):
-    """The case is decided before any value is compared. With no `kind`, it is skipped."""
-
-    kind: str
-    detail: str
-    program: tuple[int, ...] | None = None
-    output: str = ""
-
-    def result(self, case: Case) -> CaseResult:
-        if not self.kind:
-            return CaseResult(case, "skipped", detail=self.detail)
-        return CaseResult(case, "failed", self.kind, self.detail, self.output, program=self.program)
-
-    def __str__(self) -> str:
-        return self.detail
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CaseAborted, (self.kind, self.detail, self.program, self.output)
-
-
-def skipped(reason: object) -> CaseAborted:
-    return CaseAborted("", str(reason))
+class CallOptions(NamedTuple):
+    backward: bool = False
+    around: Callable[[], AbstractContextManager[object]] | None = None  # Surrounds each call.
+    poison: bool = True
 
 
 class Loaded(NamedTuple):
@@ -65,7 +51,6 @@ class Loaded(NamedTuple):
 
     weights: dict[str, Tensor]  # Of a module, for a user's own layer.
     keywords: dict[str, float]
-    restored: list[str]  # The attributes of modules that were set as the user holds them.
     tf32: bool
     ran_on: str
 
@@ -93,7 +78,6 @@ class Runner:
     def __init__(self, device: Device, channel: Channel) -> None:
         self.device, self.channel = device, channel
         self.objects: dict[str, Any] = {}
-        self._last: tuple[PlacedInputs, Outputs] | None = None
         select(device)
 
     def load(
@@ -114,13 +98,7 @@ class Runner:
         if not op and isinstance(module := self.function, torch.nn.Module):
             named = itertools.chain(module.named_parameters(), module.named_buffers())
             weights = {name: tensor.detach() for name, tensor in named}
-        return Loaded(
-            weights,
-            keywords_of(self.function),
-            self.device.observations.attributes,
-            traits_of(self.function).tf32,
-            ran_on,
-        )
+        return Loaded(weights, keywords_of(self.function), traits_of(self.function).tf32, ran_on)
 
     def adopt(self, pickled: bytes, example: Snapshot) -> None:
         """A user's own layer, less its reference, and the example's objects of other classes."""
@@ -158,42 +136,45 @@ class Runner:
             inputs = inputs.replaced(self.objects)
             return place_inputs(inputs, case.layout, self.device.torch_device, self._written)
         except CannotAllocate as reason:
-            raise skipped(reason) from None
+            raise Declined(str(reason)) from None
 
     def call(
-        self,
-        case: Case,
-        inputs: Inputs,
-        backward: bool,
-        around: AbstractContextManager[object] | None,
-        poison: bool,
-    ) -> tuple[Outputs, int]:
-        """Its outputs, and how many configurations its autotuners have shown."""
-        self._last = None
+        self, case: Case, turns: Sequence[Inputs], options: CallOptions
+    ) -> tuple[list[Outputs], int]:
+        """Each call's outputs, and how many configurations its autotuners have shown."""
         try:
-            outputs = self._run(case, placed := self.place(case, inputs), backward, around, poison)
+            if case.calls == 1:
+                outputs = [self._run(case, self.place(case, turns[0]), options)]
+            else:
+                outputs = self._run_in_turn(case, turns, options)
         finally:
             if case.layout == "far_apart":  # Its rows span gigabytes.
                 self.device.release_memory()
-        self._last = (placed, outputs) if case.calls > 1 else None
         return outputs, self.device.context.config_count
 
-    def call_again(self, case: Case, inputs: Inputs, backward: bool) -> Outputs:
-        """New values in the last call's buffers, as a server's next step brings."""
-        assert self._last
-        placed, outputs = self._last
+    def _run_in_turn(
+        self, case: Case, turns: Sequence[Inputs], options: CallOptions
+    ) -> list[Outputs]:
+        """The inputs take turns in the same buffers, as a server's steps do."""
+        placed, returned, copies = self.place(case, turns[0]), [], list[Outputs]()
+        for call in range(case.calls):
+            if call:
+                placed.refill(turns[call % len(turns)])
+            returned.append(self._run(case, placed, options))
+            copies.append({name: output.clone() for name, output in returned[-1].items()})
+            self.channel.still_working()
         buffers = {part.tensor.untyped_storage().data_ptr() for part in placed.parts.values()}
-        earlier = {
-            n: t for n, t in outputs.items() if t.untyped_storage().data_ptr() not in buffers
-        }
-        kept = {name: output.clone() for name, output in earlier.items()}
-        placed.refill(inputs)
-        outputs = self._run(case, placed, backward, None, True)
-        for name, output in earlier.items():
-            if not same_bits(output, kept[name]):
-                detail = f"a later call overwrote the {name} that an earlier one had returned"
-                raise CaseAborted("reused_output", detail, output=name)
-        return outputs
+        for call, (outputs, kept) in enumerate(zip(returned, copies)):
+            for name, output in outputs.items():
+                is_an_input = output.untyped_storage().data_ptr() in buffers
+                if not (is_an_input or same_bits(output, kept[name])):
+                    raise KernelFault(
+                        "reused_output", f"the {name} changed after its call had returned"
+                    )
+            # A result that repeats the last one for its inputs is then sent, and judged, once.
+            if call >= len(turns) and same_outputs(kept, earlier := copies[call - len(turns)]):
+                copies[call] = earlier
+        return copies
 
     def _caller(self, mode: str) -> Function | None:
         if mode not in CALLERS or not isinstance(self.function, Chosen):
@@ -208,40 +189,36 @@ class Runner:
         found = evaluate(self.problem, function, inputs, self.writes, backward, self._caller(mode))
         return {name: _plain(output) for name, output in found.items()}
 
-    def _run(
-        self,
-        case: Case,
-        placed: PlacedInputs,
-        backward: bool,
-        around: AbstractContextManager[object] | None,
-        poison: bool,
-    ) -> Outputs:
-        device = self.device
-        device.context.config = case.config
-        poison = poison and case.layout != "far_apart" and case.mode == "eager"
-        audit = device.auditing() if case.mode == "eager" else nullcontext()
+    @contextlib.contextmanager
+    def running_candidate(self) -> Iterator[None]:
+        """An error that the candidate is to blame for becomes a KernelFault."""
         try:
-            with poisoning(poison), device.running(), audit, around or nullcontext():
-                outputs = self.evaluate(self.function, placed.inputs, backward, case.mode)
-        except Declined as reason:
-            raise skipped(reason) from None
-        except KernelFault as fault:
-            raise CaseAborted(fault.kind, str(fault), fault.program) from None
+            with self.device.running():
+                yield
         except (SystemExit, KeyboardInterrupt) as error:
-            raise CaseAborted(
+            raise KernelFault(
                 "exited", f"it tried to exit the process: {describe(error)}"
             ) from None
         except Exception as error:
-            device.refuse_if_at_fault(error)
-            if not device.is_healthy():
+            self.device.refuse_if_at_fault(error)
+            if not self.device.is_healthy():
                 self.channel.needs_restart = True
-                raise CaseAborted("illegal_access", describe(error)) from None
-            raise CaseAborted("raised", describe(error)) from None
+                raise KernelFault("illegal_access", describe(error)) from None
+            raise KernelFault("raised", describe(error)) from None
+
+    def _run(self, case: Case, placed: PlacedInputs, options: CallOptions) -> Outputs:
+        device, is_eager = self.device, case.mode == "eager"
+        device.context.config = case.config
+        with (
+            poisoning(options.poison and case.layout != "far_apart" and is_eager),
+            self.running_candidate(),
+            device.auditing() if is_eager else nullcontext(),
+            (options.around or nullcontext)(),
+        ):
+            outputs = self.evaluate(self.function, placed.inputs, options.backward, case.mode)
         for name, part in placed.parts.items():
-            if damage := part.damage(name in self._written):
-                kind = "out_of_bounds" if damage == "wrote outside" else "changed_input"
-                raise CaseAborted(kind, f"it {damage} its input, {name}")
+            part.require_intact(name, name in self._written)
         for name, output in outputs.items():
             if output.ndim and not device.holds(output):
-                raise CaseAborted("wrong_device", f"{name} is not on the device", output=name)
+                raise KernelFault("wrong_device", f"{name} is not on the device")
         return outputs

@@ -20,8 +20,8 @@ class Shrunk:
 
 
 class _Shrinker:
-    def __init__(self, case_runner: CaseRunner, first: CaseRun) -> None:
-        self.case_runner, self.shrunk = case_runner, Shrunk(first)
+    def __init__(self, runner: CaseRunner, first: CaseRun) -> None:
+        self.runner, self.shrunk = runner, Shrunk(first)
         self.attempts, self.deadline = 0, time.monotonic() + _MOST_SECONDS
 
     @property
@@ -33,14 +33,10 @@ class _Shrinker:
         if case == self.case:
             return True
         is_spent = self.attempts >= _MOST_ATTEMPTS or time.monotonic() > self.deadline
-        if (
-            is_spent
-            or self.case_runner.channel.needs_restart
-            or not self.case_runner.problem.allows(case)
-        ):
+        if is_spent or self.runner.channel.needs_restart or not self.runner.problem.allows(case):
             return False
         self.attempts += 1
-        attempt = self.case_runner.attempt(case)
+        attempt = self.runner.attempt(case)
         kinds = {attempt.result.kind, self.shrunk.smallest.result.kind}
         if attempt.result.status == "passed":
             self.shrunk.passes_with[name] = value
@@ -66,8 +62,8 @@ class _Shrinker:
                 low = size
 
 
-def shrink(case_runner: CaseRunner, first: CaseRun) -> Shrunk:
-    shrinker, problem = _Shrinker(case_runner, first), case_runner.problem
+def shrink(runner: CaseRunner, first: CaseRun) -> Shrunk:
+    shrinker, problem = _Shrinker(runner, first), runner.problem
     if not shrinker.still_fails("mode", "eager"):  # Every further attempt would be a compilation.
         return shrinker.shrunk
     for name in _PLAIN:

@@ -1,20 +1,27 @@
-"""Runs a collective on one case, on every rank, and says what happened."""
+"""Runs a case on every rank, and tells a race from a fault in the arithmetic."""
 
 import contextlib
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from dataclasses import replace
+import tempfile
+from collections.abc import Sequence
+from functools import partial
 
+import torch
 from torch import Tensor
 
+from layerops.collectives import implementations
+from workbench.candidates.capture import PRODUCTION
+from workbench.candidates.snapshot import Snapshot
 from workbench.cases.input_factory import Inputs
-from workbench.cases.layouts import bits, same_bits
+from workbench.cases.layouts import same_bits
 from workbench.cases.outputs import Outputs
 from workbench.core.case import Case
-from workbench.core.errors import Declined, KernelFault
+from workbench.core.errors import Declined, KernelFault, UsageError
+from workbench.core.memory import usable_cores
+from workbench.core.reports.check import CaseResult, Cause
 from workbench.devices.device import Device
-from workbench.jobs.check.case_runner import CaseRun, CaseRunner
-from workbench.jobs.check.runner import CaseAborted
+from workbench.jobs.check.case_runner import PERIOD, CaseRunner
+from workbench.jobs.check.runner import CallOptions
+from workbench.jobs.collectives.delay_injection import delayed
 from workbench.jobs.collectives.problem import (
     SLOWED,
     STOPPED,
@@ -22,108 +29,108 @@ from workbench.jobs.collectives.problem import (
     delays_of,
     undelayed,
 )
-from workbench.jobs.collectives.ranks import Ranks
-from workbench.jobs.requests import BenchRequest, CheckRequest
+from workbench.jobs.collectives.rank import Rank
 from workbench.numerics.reference_cache import Expected
-from workbench.numerics.resources import use_threads_for
+from workbench.workers import scratch
 from workbench.workers.channel import Channel
+from workbench.workers.ranks import Ranks
 
-OUTPUT = "output"
-PERIOD = 3  # Inputs that take turns. With two, double buffering would hide a stale read.
-FATAL = ("crashed", "exited", "hung")
+_MAY_BE_A_RACE = ("wrong_values", "not_finite", "lost_nan", "ranks_differ")
+_TRIES = 2
+
+
+def share_of(rank: int, case: Case, turns: Sequence[Inputs]) -> tuple[Case, list[Inputs]]:
+    """Ranks need not agree on a layout, and in a `mixed` case they do not."""
+    if case.layout == "mixed":
+        case = case.changed(layout=("contiguous", "transposed")[rank % 2])
+    tensors = ([*turn.tensors().values()][rank] for turn in turns)
+    return case, [Inputs({"x": x}, {"x": "activation"}) for x in tensors]
 
 
 class RankCaseRunner(CaseRunner):
     problem: AllReduceProblem
 
-    def __init__(self, ranks: Ranks, device: Device, channel: Channel) -> None:
-        super().__init__(AllReduceProblem(ranks.size), device, channel)
-        self.ranks = ranks
+    def __init__(self, size: int, candidate: Snapshot, device: Device, channel: Channel) -> None:
+        if candidate.implementation and candidate.name != PRODUCTION:
+            try:
+                implementations.require(candidate.name)
+            except ValueError as error:
+                raise UsageError(str(error)) from None
+        hardware = device.describe().removesuffix(f", {torch.get_num_threads()} threads")
+        cores = f" on {usable_cores()} cores" if device.kind == "cpu" else ""
+        ran_on = f"{hardware}, {size} ranks{cores}"
+        super().__init__(AllReduceProblem(size), device, channel, ran_on)
+        self._candidate = candidate
+        self._start()
 
-    def expectations_in_turn(self, case: Case) -> list[Expected]:
-        turns = range(min(case.calls, PERIOD))
-        return [self.expect(undelayed(case).changed(seed=case.seed + turn)) for turn in turns]
+    def _start(self) -> None:
+        self.channel.begin("starting the ranks")
+        size = self.problem.world_size
+        self._ranks = ranks = Ranks(Rank, size, self.device, self.channel)
+        self._folder = tempfile.TemporaryDirectory(dir=scratch.folder())
+        setup = size, max(1, usable_cores() // size), f"{self._folder.name}/store"
+        ranks.gather([each.start(Rank.join, at, *setup) for at, each in enumerate(ranks.remotes)])
+        self.channel.begin(f"loading {self._candidate.name}", is_candidate=True)
+        ranks.call(Rank.load_collective, self._candidate)
 
-    def outputs(
-        self, case: Case, turns: list[Inputs], is_spaced: bool = False
-    ) -> list[list[Tensor]]:
-        """By rank, then by call. With `is_spaced`, the ranks wait for each other between calls."""
-        delays = delays_of(case)
-        each = [
-            (list(sources), case.layout, case.calls, delays.get(SLOWED) == rank, is_spaced)
-            for rank, sources in enumerate(zip(*(turn.tensors().values() for turn in turns)))
-        ]
-        try:
-            outputs = self.ranks.ask("call", each, case, delays.get(STOPPED))
-        except Declined as reason:
-            raise CaseAborted("", str(reason)) from None
-        except KernelFault as fault:
-            raise CaseAborted(fault.kind, str(fault)) from None
-        self.channel.begin("judging the result", case)
-        return outputs
+    @property
+    def ranks(self) -> Ranks[Rank]:
+        if not self._ranks.remotes:
+            self._start()
+        return self._ranks
 
-    def call(
-        self,
-        case: Case,
-        inputs: Inputs,
-        around: AbstractContextManager[object] | None = None,
-        poison: bool = True,
-    ) -> Outputs:
-        """The first rank's output, for experiments on a result that is already judged."""
-        return {OUTPUT: self.outputs(case.changed(calls=1), [inputs])[0][0]}
+    def restart(self) -> None:
+        self._ranks.close()
 
-    def attempt(self, case: Case, around: AbstractContextManager[object] | None = None) -> CaseRun:
-        try:
-            turns = self.expectations_in_turn(case)
-            outputs = self.outputs(case, [turn.inputs for turn in turns])
-            attempt = self._judge_calls(case, turns, outputs)
-            if attempt.result.status == "passed" and case.calls == 1:
-                attempt.result = self._biased(undelayed(case), attempt) or attempt.result
-            return attempt
-        except CaseAborted as ended:
-            return CaseRun(ended.result(case))
+    def plan(self, dtypes: Sequence[str], seed: int) -> list[Case]:
+        """Large inputs go last: sent in pieces, they would disguise a reused buffer."""
+        problem, plain = self.problem, super().plan(dtypes, seed)
+        large = [case for case in plain if problem.size(case) > problem.size(problem.usual)]
+        return [*(c for c in plain if c not in large), *problem.races(dtypes, seed), *large]
 
-    def _judge_calls(
-        self, case: Case, turns: list[Expected], outputs: list[list[Tensor]]
-    ) -> CaseRun:
-        judged: dict[tuple[int, ...], CaseRun] = {}
-        for call, by_rank in enumerate(zip(*outputs)):
-            if (key := tuple(map(id, by_rank))) in judged:
-                continue
-            when = f" in call {call + 1} of {case.calls}" if case.calls > 1 else ""
-            judged[key] = self._judge_ranks(case, turns[call % PERIOD], by_rank, when)
-            if judged[key].result.status == "failed":
-                return judged[key]
-        return next(iter(judged.values()))
+    def expect(self, case: Case) -> Expected:
+        return super().expect(undelayed(case))
 
-    def _judge_ranks(
-        self, case: Case, expected: Expected, by_rank: tuple[Tensor, ...], when: str
-    ) -> CaseRun:
-        differing = [r for r, output in enumerate(by_rank) if not same_bits(output, by_rank[0])]
-        for rank in (0, *differing):
-            attempt = self._judge(case, {OUTPUT: by_rank[rank]}, expected)
-            if attempt.result.status == "failed":
-                detail = f"on rank {rank}{when}, {attempt.result.detail}"
-                return replace(attempt, result=replace(attempt.result, detail=detail))
-        if differing:
-            count = int((bits(by_rank[0]) != bits(by_rank[differing[0]])).sum())
-            raise CaseAborted(
-                "ranks_differ",
-                f"ranks 0 and {differing[0]} differ in {count:,} of {by_rank[0].numel():,} elements"
-                f"{when}; each is near enough, but every rank must get the same bits",
-            )
-        return attempt
+    def execute(
+        self, case: Case, turns: Sequence[Inputs], options: CallOptions, is_spaced: bool = False
+    ) -> list[list[Outputs]]:
+        """With `is_spaced`, the ranks wait for each other between calls."""
+        ranks, delays, results = self.ranks, delays_of(case), []
+        self.channel.begin("running the candidate", case, is_candidate=True)
+        for rank, remote in enumerate(ranks.remotes):
+            delay = partial(delayed, delays.get(SLOWED) == rank, is_spaced)
+            own = options._replace(around=options.around or delay)
+            results.append(remote.start(Rank.call, *share_of(rank, case, turns), own))
+        return [outputs for outputs, _ in ranks.gather(results, delays.get(STOPPED))]
 
+    def _varies(self, probes: list[Case], is_spaced: bool) -> bool:
+        """Whether one rank gives two results for one input, as the delays change."""
+        firsts: dict[tuple[int, int, str], Tensor] = {}
+        for probe in probes:
+            turns = [turn.inputs for turn in self.expect_in_turn(probe)]
+            for rank, calls in enumerate(self.execute(probe, turns, CallOptions(), is_spaced)):
+                for call, outputs in enumerate(calls):
+                    for name, output in outputs.items():
+                        first = firsts.setdefault((rank, call % PERIOD, name), output)
+                        if not same_bits(output, first):
+                            return True
+        return False
 
-@contextlib.contextmanager
-def case_runner_of(
-    request: CheckRequest | BenchRequest, device: Device, channel: Channel
-) -> Iterator[RankCaseRunner]:
-    assert request.layer.world_size
-    device.start_job()
-    use_threads_for(0)
-    ranks = Ranks(request.layer.world_size, request.candidate, request.timeout, device, channel)
-    try:
-        yield RankCaseRunner(ranks, device, channel)
-    finally:
-        ranks.stop()
+    def find_race(self, failure: CaseResult) -> tuple[Cause, CaseResult] | None:
+        probes = self.problem.with_delays(failure.case) * (failure.kind in _MAY_BE_A_RACE)
+        with contextlib.suppress(KernelFault, Declined):
+            if self._varies(probes, is_spaced=True):
+                cause = Cause(
+                    "missing barrier", "one call's result depends on which rank is behind"
+                )
+            elif failure.case.calls > 1 and self._varies(probes * _TRIES, is_spaced=False):
+                cause = Cause(
+                    "reused buffer",
+                    "results vary only when calls come back to back, so a rank writes while "
+                    "another still reads; it needs a barrier between the two",
+                )
+            else:
+                return None
+            results = (self.attempt(probe).result for probe in probes * _TRIES)
+            return cause, next((result for result in results if result.status == "failed"), failure)
+        return None

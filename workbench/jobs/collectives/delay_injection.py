@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+import torch
+
 from layerops.collectives import cpu, gpu
 from workbench.core.tracebacks import is_users_file
 
@@ -17,7 +19,16 @@ _OWN_KERNELS = (cpu.__file__, gpu.__file__)
 
 
 @contextlib.contextmanager
-def line_by_line() -> Iterator[None]:
+def delayed(is_slowed: bool, is_spaced: bool) -> Iterator[None]:
+    """Surrounds one call. With `is_spaced`, the ranks wait for each other first."""
+    if is_spaced:
+        torch.distributed.barrier()
+    with _line_by_line() if is_slowed else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def _line_by_line() -> Iterator[None]:
     visits = Counter[tuple[str, int]]()
 
     def on_line(frame: FrameType, event: str, _: Any) -> Any:

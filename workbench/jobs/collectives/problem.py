@@ -15,7 +15,6 @@ from workbench.core.errors import UsageError
 # A case may name a rank that pauses before each line of Python, or one that is stopped at random.
 SLOWED, STOPPED = DELAYS = ("slowed", "stopped")
 _MOST_DELAYED_RANKS = 4
-_MOST_CALLS = 1000
 _OVER_A_MEGABYTE = {"rows": 521, "width": 577}
 
 
@@ -60,8 +59,6 @@ class AllReduceProblem(Problem):
         for name, rank in (delays := delays_of(partial)).items():
             if rank not in range(self.world_size):
                 raise UsageError(f"{name} names a rank, from 0 to {self.world_size - 1}")
-        if partial.calls not in range(1, _MOST_CALLS + 1):
-            raise UsageError(f"calls must be from 1 to {_MOST_CALLS}")
         return super().complete(undelayed(partial), has_values).changed(**delays)
 
     def with_delays(self, case: Case) -> list[Case]:

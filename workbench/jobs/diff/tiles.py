@@ -13,9 +13,7 @@ from workbench.candidates.snapshot import Snapshot
 from workbench.core.errors import UsageError
 from workbench.core.reports.diff import ULP_EDGES, Diff, Element
 from workbench.devices.device import Device
-from workbench.jobs.check.case_runner import CaseRun, CaseRunner
-from workbench.jobs.check.loaded_kernel import prepare
-from workbench.jobs.check.runner import Runner
+from workbench.jobs.check.case_runner import CaseRun, KernelCaseRunner
 from workbench.jobs.requests import DiffRequest
 from workbench.numerics.comparison import index_of
 from workbench.numerics.tolerance import Tolerance, as_rows
@@ -61,12 +59,9 @@ def run(request: DiffRequest, device: Device, channel: Channel) -> Diff:
 def _compare(request: DiffRequest, device: Device, channel: Channel) -> _Errors | Diff:
     def attempt(snapshot: Snapshot) -> CaseRun:
         device.start_job()
-        kernel = prepare(request.layer, snapshot, device, channel, Runner)
-        case_runner = CaseRunner.of(kernel, channel, request.backward)
-        with contextlib.closing(kernel.runner):
-            return case_runner.attempt(
-                case_runner.problem.complete(request.case, device.has_values)
-            )
+        runner = KernelCaseRunner(request.layer, snapshot, device, channel, request.backward)
+        with contextlib.closing(runner.kernel.runner):
+            return runner.attempt(runner.problem.complete(request.case, device.has_values))
 
     attempts = [attempt(each) for each in (request.candidate, request.against) if each]
     ours, case = attempts[0], attempts[0].result.case

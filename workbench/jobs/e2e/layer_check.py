@@ -9,22 +9,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from layerops.dispatch.call_site import CallSite
 from layerops.dispatch.traits import traits_of
-from workbench.cases.layouts import same_bits
+from workbench.cases.layouts import AS_GIVEN, GuardedTensor
 from workbench.cases.outputs import named_outputs
-from workbench.core.case import dtype_name
+from workbench.core.case import Case
 from workbench.core.errors import KernelFault
 from workbench.core.reports.model import LayerResult
 from workbench.core.tracebacks import describe
 from workbench.jobs.e2e.offload import Offload, dtype_of, in_dtype
 from workbench.jobs.e2e.scorer import Key, Scorer
+from workbench.numerics.comparison import mismatch
+from workbench.numerics.tolerance import evenly_spaced
 from workbench.workers.remote import Remote
 
 # The fp64 reference is slow, so a larger call is checked on some rows, or a weight's outputs.
 _MOST_ELEMENTS, _MOST_WEIGHTS = 2**20, 2**22
-
-
-def spread(count: int, most: int) -> Tensor:
-    return torch.linspace(0, count - 1, min(count, max(most, 1))).long()
 
 
 def _sampled(site: CallSite, args: tuple[Any, ...], result: Any) -> tuple[tuple[Any, ...], Any]:
@@ -33,7 +31,7 @@ def _sampled(site: CallSite, args: tuple[Any, ...], result: Any) -> tuple[tuple[
         rows = partial(tree_map_only, Tensor, lambda t: t.reshape(-1, t.shape[-1]))
         args, result = (*rows(args[: spec.rowwise]), *args[spec.rowwise :]), rows(result)
     if spec.name == "linear" and args[1].numel() > _MOST_WEIGHTS:
-        kept = spread(len(args[1]), _MOST_WEIGHTS // args[1].shape[1])
+        kept = evenly_spaced(len(args[1]), _MOST_WEIGHTS // args[1].shape[1])
         args, result = (
             (args[0], *tree_map_only(Tensor, lambda t: t[kept], args[1:])),
             result[:, kept],
@@ -41,16 +39,12 @@ def _sampled(site: CallSite, args: tuple[Any, ...], result: Any) -> tuple[tuple[
     batched = args[: spec.batched]
     largest = max((*batched, *tree_leaves(result)), key=Tensor.numel)
     if largest.numel() > _MOST_ELEMENTS:
-        kept = spread(len(largest), _MOST_ELEMENTS // largest[0].numel())
+        kept = evenly_spaced(len(largest), _MOST_ELEMENTS // largest[0].numel())
         # Kernels overflow in the row with the largest value.
         wildest = max(batched, key=Tensor.numel).flatten(1).abs().amax(1).argmax()
         kept = torch.cat((kept, wildest[None])).unique()
         batched, result = tree_map_only(Tensor, lambda t: t[kept], (batched, result))
     return (*batched, *args[spec.batched :]), result
-
-
-def _shapes(result: Any) -> list[str]:
-    return [f"{dtype_name(t.dtype)}{list(t.shape)}" for t in named_outputs(result).values()]
 
 
 class LayerCheck:
@@ -64,11 +58,8 @@ class LayerCheck:
     def __call__(self, site: CallSite, *given: Any) -> Any:
         key, args = (site.layer, site.op.spec.name), self.offload.downcast(given)
         found = self.results.setdefault(key, LayerResult(*key))
-        # A candidate that writes to its input must not change the reference's, or the weights.
-        copies = tree_map_only(Tensor, _copy, args) if callable(site.choice) else args
         try:
-            result, sent = self.offload.run(site, copies)
-            fault = self._fault_of_form(site, args, sent, result) if callable(site.choice) else ""
+            result, fault = self._run(site, args)
         except (Exception, SystemExit, KernelFault) as error:
             if self.offload.channel.needs_restart:
                 raise
@@ -82,19 +73,27 @@ class LayerCheck:
             self.first_failing = key, args
         return in_dtype(result, self.offload.dtype, dtype_of(given))
 
-    def _fault_of_form(self, site: CallSite, args: tuple[Any, ...], sent: Any, result: Any) -> str:
-        for name, before, after in zip(site.op.signature.parameters, args, sent):
-            if isinstance(before, Tensor) and not same_bits(before, after.cpu()):
-                return f"it changed its input, {name}"
-        wanted = _shapes(
-            site.op.spec.reference(*tree_map_only(Tensor, lambda t: t.to("meta"), args))
-        )
-        got = _shapes(result)
-        return (
-            ""
-            if got == wanted
-            else f"it gives {', '.join(got) or 'no tensor'}, not {', '.join(wanted)}"
-        )
+    def _run(self, site: CallSite, args: tuple[Any, ...]) -> tuple[Any, str]:
+        """The result, and what is wrong with the call apart from its values."""
+        if not callable(site.choice):
+            return self.offload.run(site, args), ""
+        # On copies, so that a candidate which writes to its input cannot change the weights.
+        named, device = dict(zip(site.op.signature.parameters, args)), self.offload.device
+        guarded = {
+            name: GuardedTensor(arg, AS_GIVEN, 0, device.torch_device)
+            for name, arg in named.items()
+            if isinstance(arg, Tensor)
+        }
+        named |= {name: each.tensor for name, each in guarded.items()}
+        result = self.offload.run(site, tuple(named.values()))
+        try:
+            for name, each in guarded.items():
+                each.require_intact(name)
+        except KernelFault as fault:
+            return result, str(fault)
+        wanted = site.op.spec.reference(*tree_map_only(Tensor, lambda t: t.to("meta"), args))
+        failure = mismatch(Case(), named_outputs(result), named_outputs(wanted))
+        return result, failure.detail if failure else ""
 
     def _fault_of_values(
         self, site: CallSite, found: LayerResult, args: tuple[Any, ...], result: Any
@@ -114,10 +113,3 @@ class LayerCheck:
     def finish(self) -> None:
         for key, fault in self._scorer.call(Scorer.biases).items():
             self.results[key].fault = self.results[key].fault or fault
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """With the same strides, which a kernel may get wrong."""
-    if 0 in tensor.stride():
-        return tensor.clone()
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

@@ -47,8 +47,8 @@ class Offload:
             self._weights[tensor] = tensor.to(self.device.torch_device)
         return self._weights[tensor]
 
-    def run(self, site: CallSite, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-        """The result, back on the CPU, and the arguments that the kernel was given."""
+    def run(self, site: CallSite, args: tuple[Any, ...]) -> Any:
+        """The result, back on the CPU."""
         sent = tuple(self._sent(arg) if isinstance(arg, Tensor) else arg for arg in args)
         is_candidate = callable(site.choice) and not self._is_timing
         if is_candidate:
@@ -65,7 +65,7 @@ class Offload:
             raise
         if is_candidate:
             self.channel.begin("running the model")
-        return tree_map_only(Tensor, Tensor.cpu, result), sent
+        return tree_map_only(Tensor, Tensor.cpu, result)
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -78,4 +78,4 @@ class Offload:
             yield
 
     def __call__(self, site: CallSite, *args: Any) -> Any:
-        return in_dtype(self.run(site, self.downcast(args))[0], self.dtype, dtype_of(args))
+        return in_dtype(self.run(site, self.downcast(args)), self.dtype, dtype_of(args))

@@ -1,10 +1,7 @@
 """The arithmetic of a model's verdict, in a process that no swapped kernel is loaded into."""
 
-from collections import defaultdict
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from workbench.cases.input_factory import Inputs, Role
@@ -16,10 +13,10 @@ from workbench.devices.device import Device
 from workbench.jobs.check.kernel_loader import op_problem
 from workbench.jobs.e2e.drift import Trace, distance, per_token
 from workbench.jobs.e2e.offload import dtype_of
-from workbench.numerics.comparison import compare, mismatch
+from workbench.numerics.comparison import compare
 from workbench.numerics.reference_cache import ReferenceCache
 from workbench.numerics.resources import use_threads_for
-from workbench.numerics.tolerance import BIAS_ELEMENTS, BIAS_ROWS, bias_limit_for, measure_bias
+from workbench.numerics.tolerance import PooledBias, bias_limit_for
 from workbench.workers.channel import Channel
 
 Key = tuple[str, str]  # A layer, and an op in it.
@@ -28,7 +25,7 @@ Key = tuple[str, str]  # A layer, and an op in it.
 class Scorer:
     def __init__(self, device: Device, channel: Channel) -> None:
         self._device = device
-        self._biases: defaultdict[Key, list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
+        self._biases: dict[Key, tuple[PooledBias, PooledBias]] = {}  # Ours, and the reference's.
         use_threads_for(0)
 
     def keep(self, original: Trace) -> None:
@@ -55,25 +52,17 @@ class Scorer:
         case = problem.usual.changed(dtype=dtype_name(dtype_of(args)), values="real")
         references = ReferenceCache(problem, self._device, backward=False, tf32=tf32)
         expected = references.for_inputs(case, Inputs(values, roles))
-        seek = partial(references.try_alternative_references, expected)
-        verdict = mismatch(case, outputs, expected) or compare(case, outputs, expected, seek)
+        verdict = compare(case, outputs, expected, references)
+        ours, theirs = self._biases.setdefault(key, (PooledBias(), PooledBias()))
         for name, tolerance in expected.tolerances.items() if verdict.status == "passed" else ():
-            if tolerance.reference.itemsize == 2 and tolerance.scale is not None:
-                ours, theirs = (
-                    tolerance.errors(each).nan_to_num(0, 0, 0).mean(1)
-                    for each in (outputs[name], tolerance.reference)
-                )
-                self._biases[key].append((ours, theirs, outputs[name].numel()))
+            ours.add(tolerance, outputs[name])
+            theirs.add(tolerance, tolerance.reference)
         return verdict
 
     def biases(self) -> dict[Key, str]:
         """Bias shows only over many rows, so each layer's calls are pooled."""
-        found: dict[Key, str] = {}
-        for key, calls in self._biases.items():
-            ours, theirs, sizes = zip(*calls)
-            if sum(sizes) >= BIAS_ELEMENTS and sum(map(len, ours)) >= BIAS_ROWS:
-                _, wrong = measure_bias(
-                    torch.cat(ours), bias_limit_for(torch.cat(theirs).mean().item())
-                )
-                found |= {key: f"its errors {wrong}"} if wrong else {}
-        return found
+        return {
+            key: f"its errors {fault}"
+            for key, (ours, theirs) in self._biases.items()
+            if (fault := ours.fault(bias_limit_for(theirs.mean)))
+        }

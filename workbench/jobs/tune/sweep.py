@@ -17,7 +17,7 @@ from workbench.workers.channel import Channel
 def run(request: SweepRequest, device: Device, channel: Channel) -> None:
     """Emits a winner for each case, until the time is up."""
     deadline = time.monotonic() + request.seconds
-    bench = Bench.of(request.bench, device, channel)
+    bench = Bench(request.bench, device, channel)
     for case in bench.cases:
         with contextlib.suppress(*NOT_TIMED):
             if winner := _winner(request, bench, case):

@@ -1,0 +1,71 @@
+"""The function that starts each job. Each imports its work inside, so a caller loads no torch."""
+
+from typing import TYPE_CHECKING
+
+from workbench.core.case import Case
+from workbench.core.reports.check import Finished
+from workbench.core.reports.diff import Diff
+from workbench.jobs.e2e.result import ModelResult
+from workbench.jobs.requests import (
+    BenchRequest,
+    CheckRequest,
+    DiffRequest,
+    ModelRequest,
+    SweepRequest,
+)
+from workbench.workers.channel import Channel
+
+if TYPE_CHECKING:
+    from workbench.devices.device import Device
+
+
+def run_check(request: CheckRequest, device: "Device", channel: Channel) -> Finished:
+    from workbench.jobs.check import loop
+    from workbench.jobs.check.case_runner import KernelCaseRunner
+    from workbench.jobs.collectives.case_runner import RankCaseRunner
+
+    device.start_job(request.exhaustive, request.debugging)
+    op, candidate = request.layer, request.candidate
+    if op.world_size:
+        return loop.run(request, RankCaseRunner(op.world_size, candidate, device, channel))
+    return loop.run(request, KernelCaseRunner(op, candidate, device, channel, request.backward))
+
+
+def run_bench(request: BenchRequest, device: "Device", channel: Channel) -> None:
+    from workbench.jobs.bench import loop, regression
+    from workbench.jobs.collectives.bench import RankBench
+
+    if request.earlier:
+        regression.run(request, device, channel)
+    else:
+        loop.run((RankBench if request.layer.world_size else loop.Bench)(request, device, channel))
+
+
+def time_first_call(request: BenchRequest, device: "Device", channel: Channel) -> float | None:
+    from workbench.jobs.bench.loop import Bench
+
+    return Bench(request, device, channel).first_call()
+
+
+def list_cases(request: BenchRequest, device: "Device", channel: Channel) -> list[Case]:
+    from workbench.jobs.bench.loop import Bench
+
+    return Bench(request, device, channel).cases
+
+
+def run_sweep(request: SweepRequest, device: "Device", channel: Channel) -> None:
+    from workbench.jobs.tune import sweep
+
+    sweep.run(request, device, channel)
+
+
+def run_diff(request: DiffRequest, device: "Device", channel: Channel) -> Diff:
+    from workbench.jobs.diff import tiles
+
+    return tiles.run(request, device, channel)
+
+
+def run_comparison(request: ModelRequest, device: "Device", channel: Channel) -> ModelResult:
+    from workbench.jobs.e2e import comparison
+
+    return comparison.run(request, device, channel)
