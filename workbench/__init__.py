@@ -3,35 +3,10 @@
 import sys
 
 from workbench import api
-from workbench.core.lazy import on_first_use
+from workbench.core.lazy import from_stub
 
-# Each is imported on first use, so that a script or the command line loads no Jupyter or torch.
-_HOMES = {
-    "check": "api.check",
-    "debug": "api.check",
-    "CheckReport": "api.check",
-    "Case": "core.case",
-    "bench": "api.bench",
-    "BenchReport": "api.bench",
-    "e2e": "api.e2e",
-    "ModelReport": "api.e2e",
-    "ModelLab": "widgets.model_lab",
-    "diff": "api.diff",
-    "coverage": "api.coverage",
-    "export_case": "api.export",
-    "doctor": "api.doctor",
-    "tune": "api.tune",
-    "promote": "api.promote",
-    "History": "api.history",
-    "save_html": "views.page",
-    "FakeDevice": "core.declarations",
-    "Lab": "widgets.lab",
-    "UsageError": "core.errors",
-    "shutdown": "workers.pool",
-    "load_ipython_extension": "widgets.magic",
-}
-__all__ = list(_HOMES)
-__getattr__ = on_first_use(__name__, _HOMES)
+# Names are imported on first use, so that a script or the command line loads no Jupyter or torch.
+__getattr__, __all__ = from_stub(__name__, __file__)
 api.make_lab = lambda *args, **options: __getattr__("Lab")(*args, **options)
 
 

@@ -1,4 +1,4 @@
-# What editors and type checkers see of the names that `__init__.py` imports on first use.
+# The public names. Editors read them here, and so does `__init__.py`, to import each on first use.
 from workbench.api.bench import BenchReport as BenchReport
 from workbench.api.bench import bench as bench
 from workbench.api.check import CheckReport as CheckReport

@@ -12,8 +12,9 @@ from IPython.core.interactiveshell import InteractiveShell
 import workbench
 from conftest import SOUND
 from layerops.dispatch.traits import KernelTraits
-from workbench.candidates import cells
+from workbench.candidates import cells, pickling
 from workbench.candidates.capture import freeze
+from workbench.candidates.dependencies import innermost_function
 from workbench.candidates.snapshot import Snapshot
 from workbench.cli import main
 
@@ -61,7 +62,7 @@ def test_a_snapshot_reaches_across_cells_and_stays_what_it_was(shell):
     shell.run_cell(
         "%%kernel quick_gelu\ndef mine(x):\n    return x * gate(x)\n", store_history=True
     )
-    before = cells.latest("mine")
+    before = freeze("mine")
     assert "SLOPE = 1.702" in before.source and check("mine")
     shell.run_cell("SLOPE = 2", store_history=True)
     assert check(before)
@@ -108,7 +109,7 @@ def test_a_candidate_that_does_not_load_could_not_run(file, text, address, words
         ({"cases": "rows=1000000 width=1000000"}, "'meta'"),
     ],
 )
-def test_a_wrong_request_names_the_mend(call, words):
+def test_a_wrong_request_names_the_fix(call, words):
     with pytest.raises(workbench.UsageError, match=words):
         workbench.check(**{"op": "rms_norm", "target": "cpu"} | call)
 
@@ -158,3 +159,21 @@ def test_declared_traits_that_the_first_release_pickled_still_hold():
     assert old != pickled
     stored = Snapshot("in_place", pickled=old)
     workbench.check("quick_gelu", stored, target="cpu", cases="float32").assert_passed()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "kind"),
+    [("_rebuild_triton", ({},), "JITFunction"), ("_rebuild_compiled", (), "function")],
+)
+def test_a_kernel_that_the_first_release_pickled_is_rebuilt(name, arguments, kind):
+    pytest.importorskip("triton")
+    rebuild = pickling.loads(f"cworkbench.candidates.pickling\n{name}\n.".encode())
+    kernel = rebuild(check, *arguments)
+    assert kernel is not check and type(kernel).__name__ == kind
+    assert innermost_function(kernel) is check
+
+
+def test_a_triton_kernel_needs_a_launcher(file):
+    pytest.importorskip("triton")
+    file.write_text("import triton\n@triton.jit\ndef mine(x):\n    pass\n")
+    assert "mine is a Triton kernel; give the Python function" in check(f"{file}:mine").reason

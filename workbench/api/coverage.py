@@ -9,7 +9,7 @@ from workbench.core.case import DTYPES, Cases, parse_cases, several
 from workbench.core.reports.coverage import STANDS_IN, CoverageData, Entry
 from workbench.jobs import target_choice
 from workbench.jobs.base import Job
-from workbench.jobs.implementations.job import list_backends, list_implementations
+from workbench.jobs.implementations import list_backends, list_implementations
 from workbench.views import text
 from workbench.workers import pool
 

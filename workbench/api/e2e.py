@@ -12,7 +12,8 @@ from typing import Any
 
 from workbench import api
 from workbench.api.check import CheckReport, check
-from workbench.candidates.capture import Candidate, freeze, freeze_value
+from workbench.candidates.bundle import freeze_value
+from workbench.candidates.capture import Candidate, freeze
 from workbench.core.case import DTYPES, dtype_name, several
 from workbench.core.declarations import FakeDevice
 from workbench.core.errors import CouldNotRun, UsageError

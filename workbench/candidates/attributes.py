@@ -9,7 +9,6 @@ import contextlib
 import enum
 import importlib
 import inspect
-import pickle
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,23 +28,21 @@ Namespace = dict[str, Any]
 _first_seen: dict[str, tuple[Any, str]] = {}
 
 
-def words_of(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text))
-
-
-def _reachable(names: set[str], texts: Iterable[str]) -> set[str]:
-    """With every word in a function or class that they name, and so on."""
-    bodies: dict[str, str] = {}
-    for text in texts:
+def _reachable(text: str, modules: Iterable[str]) -> set[str]:
+    """The words of `text`, of each definition in `modules` that those words name, and so on."""
+    bodies: dict[str, list[str]] = {}
+    for source in modules:
+        lines = source.splitlines()
         with contextlib.suppress(SyntaxError):
-            for node in (
-                each for each in ast.walk(ast.parse(text)) if isinstance(each, _DEFINITIONS)
-            ):
-                lines = text.splitlines()[node.lineno - 1 : node.end_lineno]
-                bodies[node.name] = "\n".join([bodies.get(node.name, ""), *lines])
-    names = set(names)
-    while waiting := names & bodies.keys():
-        names |= words_of(" ".join(map(bodies.pop, waiting)))
+            for node in ast.walk(ast.parse(source)):
+                if isinstance(node, _DEFINITIONS):
+                    bodies.setdefault(node.name, []).extend(
+                        lines[node.lineno - 1 : node.end_lineno]
+                    )
+    names: set[str] = set()
+    while text:
+        names.update(re.findall(r"\w+", text))
+        text = " ".join(line for name in names & bodies.keys() for line in bodies.pop(name))
     return names
 
 
@@ -83,17 +80,18 @@ def _pickled(module: str, settings: Iterable[tuple[str, Any]]) -> Iterator[Attri
 
 
 def with_attributes(
-    snapshot: Snapshot, imported: Mapping[str, str], names: set[str], own: Namespace | None = None
+    snapshot: Snapshot, imported: Mapping[str, str], code: str, own: Namespace | None = None
 ) -> Snapshot:
-    """In the user's process. `imported` are the files that it imports, and `names` its words.
+    """In the user's process. `imported` are the files that it imports, and `code` is its text.
 
     `own` is the namespace of its source, of which the classes may have been changed too.
     """
     paths = replace(snapshot, files=dict(imported), path=None).module_paths()
     loaded = {path: sys.modules.get(name) for name, path in paths.items()}
     modules = {path: m for path, m in loaded.items() if m and vars(m).get("__file__") == path}
-    names = _reachable(names, imported.values()) if modules else names
-    classes = {name: own[name] for name in _classes_in(snapshot) if name in own} if own else {}
+    names = _reachable(code, imported.values() if modules else ())
+    defined = re.findall(r"^class (\w+)", snapshot.source or "", re.MULTILINE)
+    classes = {name: own[name] for name in defined if name in own} if own else {}
     attributes, edited = [*_pickled("", _settings(classes, own or {}, names))], []
     for path, module in modules.items():
         if path not in _first_seen or _first_seen[path][0] is not module.__spec__:
@@ -102,10 +100,6 @@ def with_attributes(
             edited.append((path, text))
         attributes += _pickled(module.__name__, _settings(vars(module), vars(module), names))
     return replace(snapshot, attributes=tuple(attributes), as_imported=tuple(edited))
-
-
-def _classes_in(snapshot: Snapshot) -> list[str]:
-    return re.findall(r"^class (\w+)", snapshot.source or "", re.MULTILINE)
 
 
 def _owner_of(attribute: Attribute, snapshot: Snapshot) -> tuple[Any, str]:
@@ -119,7 +113,7 @@ def differing(snapshot: Snapshot) -> Snapshot:
     found = []
     for attribute in snapshot.attributes:
         with contextlib.suppress(Exception):  # It names what an edit has removed.
-            (owner, name), held = _owner_of(attribute, snapshot), pickle.loads(attribute.pickled)
+            (owner, name), held = _owner_of(attribute, snapshot), pickling.loads(attribute.pickled)
             if name not in vars(owner) or not pickling.are_alike(vars(owner)[name], held):
                 found.append(attribute)
     return replace(snapshot, attributes=tuple(found))
@@ -127,4 +121,4 @@ def differing(snapshot: Snapshot) -> Snapshot:
 
 def restore(snapshot: Snapshot) -> None:
     for attribute in snapshot.attributes:
-        setattr(*_owner_of(attribute, snapshot), pickle.loads(attribute.pickled))
+        setattr(*_owner_of(attribute, snapshot), pickling.loads(attribute.pickled))

@@ -1,6 +1,7 @@
-"""Finds the source of everything that a function reaches in its namespace, across cells too."""
+"""Finds the source of everything that a function uses from its namespace, across cells too."""
 
 import ast
+import contextlib
 import inspect
 import linecache
 import symtable
@@ -10,27 +11,35 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from workbench.candidates.languages import LANGUAGES
 from workbench.candidates.snapshot import Chunk
 from workbench.core.tracebacks import is_users_file
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
-# Where torch.compile, Triton, Numba and torch.library keep the function that they decorate.
-_INNER_FUNCTION = ("__wrapped__", "fn", "py_func", "_init_fn")
+_FUNCTION_ATTRIBUTES = [name for each in LANGUAGES for name in each.FUNCTION_ATTRIBUTES]
 
 
 class NoSource(Exception):
-    """Something it reaches cannot be written as source."""
+    """A dependency cannot be written as source."""
 
 
 def innermost_function(value: Any) -> types.FunctionType | None:
     if inspect.isclass(value):
         found = (innermost_function(getattr(m, "__func__", m)) for m in vars(value).values())
         return next((f for f in found if f and is_users_file(f.__code__.co_filename)), None)
-    for attribute in _INNER_FUNCTION:
+    for attribute in _FUNCTION_ATTRIBUTES:
         inner = getattr(value, "__dict__", {}).get(attribute)
         if callable(inner):
             return innermost_function(inner)
     return value if inspect.isfunction(value) else None
+
+
+def defined_as(value: Any) -> tuple[dict[str, Any], str] | None:
+    """The namespace and name that a function's `def` put it under, if it is still there."""
+    function = None if inspect.isclass(value) else innermost_function(value)
+    if function and function.__globals__.get(function.__name__) is value:
+        return function.__globals__, function.__name__
+    return None
 
 
 def global_names(text: str) -> list[str]:
@@ -48,28 +57,11 @@ def global_names(text: str) -> list[str]:
     return [name for name in dict.fromkeys(read_in(top)) if name not in bound]
 
 
-def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
+def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _code_objects(constant)
-
-
-def _literal(value: Any) -> tuple[str, str]:
-    """An import and an expression that rebuild a constant."""
-    kind = f"{type(value).__module__}.{type(value).__name__}"
-    if kind == "torch.dtype":
-        return "import torch\n", str(value)
-    if kind == "triton.language.core.constexpr":
-        needed, inner = _literal(value.value)
-        return f"{needed}import triton.language\n", f"triton.language.constexpr({inner})"
-    if type(value) in (bool, int, float, str, bytes, tuple, list, dict, set, types.NoneType):
-        try:
-            ast.literal_eval(repr(value))
-            return "", repr(value)
-        except (ValueError, SyntaxError):
-            pass
-    raise NoSource
+            yield from code_objects(constant)
 
 
 class Dependencies:
@@ -121,9 +113,19 @@ class Dependencies:
         if module != "__main__" and getattr(sys.modules.get(module), original, None) is value:
             alias = "" if name == original else f" as {name}"
             return self.imports.append(f"from {module} import {original}{alias}")
-        needed, expression = _literal(value)
-        self.imports += needed.splitlines()
-        self.chunks.append(Chunk(f"{name} = {expression}"))
+        self.chunks.append(Chunk(f"{name} = {self._constant(value)}"))
+
+    def _constant(self, value: Any) -> str:
+        """An expression that rebuilds it."""
+        for language in LANGUAGES:
+            if found := language.as_source(value, self._constant):
+                self.imports.append(f"import {found[0]}")
+                return found[1]
+        if type(value) in (bool, int, float, str, bytes, tuple, list, dict, set, types.NoneType):
+            with contextlib.suppress(ValueError, SyntaxError):
+                ast.literal_eval(repr(value))
+                return repr(value)
+        raise NoSource
 
     def _definition(self, name: str, value: Any, function: types.FunctionType) -> Chunk:
         code = function.__code__
@@ -136,7 +138,7 @@ class Dependencies:
         if Path(code.co_filename).is_file() and "ipykernel_" not in code.co_filename:
             # The file may have been edited since it was imported.
             rebuilt = compile(text, code.co_filename, "exec", dont_inherit=True)
-            if code not in _code_objects(rebuilt):
+            if code not in code_objects(rebuilt):
                 raise NoSource
         for node in statements:
             if not isinstance(node, _DEFINITIONS) or node.name != name:

@@ -3,10 +3,8 @@
 import difflib
 import importlib
 import inspect
-import io
 import linecache
 import os
-import pickle
 import sys
 import types
 from collections.abc import Sequence
@@ -16,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 
+from workbench.candidates import pickling
 from workbench.candidates.snapshot import Snapshot
 from workbench.core.errors import CouldNotRun
 from workbench.core.tracebacks import describe, is_users_file
@@ -81,25 +80,13 @@ def prefer_modules(snapshot: Snapshot) -> None:
             del sys.modules[name]
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        # Histories and generated tests from the first release know two classes by these names.
-        if (module, name) == ("workbench.checking.subject", "Chosen"):
-            from workbench.candidates.chosen import Chosen  # It imports torch.
-
-            return Chosen
-        if (module, name) == ("layerops.dispatch.limits", "Limits"):
-            module, name = "layerops.dispatch.traits", "KernelTraits"
-        return super().find_class(module, name)
-
-
 def load(snapshot: Snapshot) -> Any:
     _loaded.append(snapshot.name)
     prefer_modules(snapshot)
     sys.argv = [snapshot.path or ""]
     try:
         if snapshot.pickled is not None:
-            return _Unpickler(io.BytesIO(snapshot.pickled)).load()
+            return pickling.loads(snapshot.pickled)
         namespace = vars(module_of(snapshot))
     except (Exception, SystemExit) as error:
         raise CouldNotRun(f"{snapshot.name} does not load: {describe(error)}") from None
@@ -112,7 +99,7 @@ def load(snapshot: Snapshot) -> Any:
 
 
 def module_of(snapshot: Snapshot) -> types.ModuleType:
-    """Made of its chunks."""
+    """A new module in which its chunks have run."""
     if (key := (snapshot.module, snapshot.chunks)) in _modules:
         return _modules[key]
     module = types.ModuleType(snapshot.module + "_" * len(_modules))

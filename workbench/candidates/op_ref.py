@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from workbench.candidates.capture import Candidate, freeze, freeze_value, name_of
+from workbench.candidates.bundle import freeze_value
+from workbench.candidates.capture import Candidate, freeze, name_of
 from workbench.candidates.snapshot import Snapshot
 from workbench.core.errors import UsageError
 

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.candidates.capture import freeze
-from workbench.candidates.local_files import imported_files
+from workbench.candidates.bundle import freeze_file, imported_files
 from workbench.candidates.snapshot import Snapshot
 from workbench.core.errors import UsageError
 from workbench.core.tracebacks import is_users_file
@@ -33,7 +32,9 @@ def at_revision(snapshot: Snapshot, revision: str) -> Iterator[Snapshot]:
             "against= takes a kernel of yours in a git checkout, as 'file.py:function'"
         )
     path = Path(snapshot.path).resolve()
-    top = _git(path.parent, "rev-parse", "--show-toplevel", otherwise=f"{path} is in no checkout")
+    top = _git(
+        path.parent, "rev-parse", "--show-toplevel", otherwise=f"{path} is not in a git checkout"
+    )
     root = Path(top.decode().rstrip("\n")).resolve()
     unknown = f"git does not know {revision!r}; in CI, fetch the history too"
     tree = _git(
@@ -45,16 +46,13 @@ def at_revision(snapshot: Snapshot, revision: str) -> Iterator[Snapshot]:
             tar.extractall(folder, [each for each in tar if each.isfile()], filter="data")
 
         def then(now: str) -> str:
-            place = Path(now).resolve()
-            is_tracked = place.is_relative_to(root) and is_users_file(f"{now}/")
-            return str(Path(folder).resolve() / place.relative_to(root)) if is_tracked else now
+            resolved = Path(now).resolve()
+            is_tracked = resolved.is_relative_to(root) and is_users_file(f"{now}/")
+            return str(Path(folder).resolve() / resolved.relative_to(root)) if is_tracked else now
 
         if not Path(file := then(str(path))).exists():
             raise UsageError(f"{path.relative_to(root)} is not in {revision}")
-        earlier, search_path = (
-            freeze(f"{file}:{snapshot.name}"),
-            tuple(map(then, snapshot.search_path)),
-        )
-        text, package = earlier.files[file], earlier.package
-        files = imported_files(text, package, search_path) | {file: text}
+        earlier = freeze_file(f"{file}:{snapshot.name}")
+        text, search_path = earlier.files[file], tuple(map(then, snapshot.search_path))
+        files = imported_files(text, earlier.package, search_path) | {file: text}
         yield replace(earlier, files=files, search_path=search_path)

@@ -30,13 +30,16 @@ class Attribute:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One of three: an `implementation`'s name; `chunks` of source that define `name`; a pickle."""
+    """The name of an `implementation`, or `chunks` of source that define `name`, or a pickle.
+
+    Histories and generated tests store these fields, so none may be renamed.
+    """
 
     name: str
     implementation: bool = False
     chunks: tuple[Chunk, ...] = ()
     pickled: bytes | None = None
-    files: dict[str, str] = field(default_factory=dict)  # The user's cells and modules it reaches.
+    files: dict[str, str] = field(default_factory=dict)  # The user's cells and modules it uses.
     search_path: tuple[str, ...] = ()
     module: str = "__candidate__"
     path: str | None = None  # The file that defines `name`, if one does.
@@ -50,11 +53,8 @@ class Snapshot:
         """A standalone module that defines the candidate, unless it travels as a pickle."""
         if len(self.chunks) == 1:
             return self.chunks[0].text
-        return (
-            "\n\n\n".join(chunk.text.strip("\n") for chunk in self.chunks) + "\n"
-            if self.chunks
-            else None
-        )
+        texts = [chunk.text.strip("\n") for chunk in self.chunks]
+        return "\n\n\n".join(texts) + "\n" if texts else None
 
     @property
     def package(self) -> str:

@@ -1,4 +1,4 @@
-# What editors and type checkers see of the names that `__init__.py` imports on first use.
+# The public names. Editors read them here, and so does `__init__.py`, to import each on first use.
 from workbench.widgets.author_panel import AuthorPanel as AuthorPanel
 from workbench.widgets.choice_panels import Picker as Picker
 from workbench.widgets.choice_panels import VerdictPanel as VerdictPanel

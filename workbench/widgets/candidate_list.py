@@ -10,12 +10,13 @@ from typing import Any
 
 from workbench.candidates import cells
 from workbench.candidates.capture import Candidate, freeze, name_of
+from workbench.candidates.dependencies import defined_as
 from workbench.candidates.op_ref import OpRef
 from workbench.candidates.snapshot import Snapshot
 from workbench.core.errors import CouldNotRun, UsageError
 from workbench.core.tracebacks import describe, is_users_file
 from workbench.widgets.cell_runs import require_current
-from workbench.widgets.live_arguments import Followed, defined_as
+from workbench.widgets.live_arguments import Followed
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class CandidateEntry:
 
     path: str | None = None  # Of a candidate that was given by its address.
 
-    def __init__(self, candidate: Candidate | cells.Kernel) -> None:
+    def __init__(self, candidate: Candidate) -> None:
         self._cell: tuple[str, str | None] | None = None
         self._imported: tuple[Any, bytes | None] = (None, None)
         if isinstance(candidate, str | os.PathLike):
@@ -69,14 +70,14 @@ class CandidateEntry:
             if colon:  # The notebook may change its folder later.
                 self.path = os.path.abspath(os.path.expanduser(file))
             candidate = f"{self.path}:{name}" if colon else name
-        self._given = Followed(None if isinstance(candidate, cells.Kernel) else candidate)
+        self._given = Followed(None if isinstance(candidate, cells.CellKernel) else candidate)
         if isinstance(candidate, str):
             self._given.variable = None
-        if kernel := candidate if isinstance(candidate, cells.Kernel) else self.kernel():
+        if kernel := candidate if isinstance(candidate, cells.CellKernel) else self.kernel():
             self._cell = (kernel.name, kernel.op)
         self.is_fixed = isinstance(candidate, Snapshot) and not candidate.implementation
 
-    def kernel(self) -> cells.Kernel | None:
+    def kernel(self) -> cells.CellKernel | None:
         """The `%%kernel` cell that has the last word on it, if one does."""
         if self._cell:
             return cells.find(*self._cell)
@@ -93,7 +94,7 @@ class CandidateEntry:
 
     def freeze(self) -> Snapshot:
         if kernel := self.kernel():
-            return kernel.freeze()
+            return freeze(kernel)
         value = self._given.now()
         return freeze(self._as_saved(value) or value)
 
@@ -177,7 +178,5 @@ class ReferenceEntry(CandidateEntry):
         return self._layer.freeze_reference()
 
 
-def label_of(candidate: Candidate | cells.Kernel) -> str:
-    if isinstance(candidate, cells.Kernel):
-        return candidate.name
+def label_of(candidate: Candidate) -> str:
     return str(candidate) if isinstance(candidate, str | os.PathLike) else name_of(candidate)

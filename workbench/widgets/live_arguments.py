@@ -1,11 +1,10 @@
 """A widget's arguments as the notebook has them now, though their cells have run again."""
 
-import inspect
 import linecache
 import sys
 from typing import Any
 
-from workbench.candidates.dependencies import global_names, innermost_function
+from workbench.candidates.dependencies import defined_as, global_names
 from workbench.core.tracebacks import is_users_file
 
 Variable = tuple[dict[str, Any], str]  # A namespace, and a name in it.
@@ -28,14 +27,6 @@ def _passed_as(value: Any) -> Variable | None:
     namespace = frame.f_globals
     names = (name for name in frame.f_code.co_names if name in read and name in namespace)
     return next(((namespace, name) for name in names if namespace[name] is value), None)
-
-
-def defined_as(value: Any) -> Variable | None:
-    """Where a function's `def` put it."""
-    function = None if inspect.isclass(value) else innermost_function(value)
-    if function and function.__globals__.get(function.__name__) is value:
-        return function.__globals__, function.__name__
-    return None
 
 
 class Followed:

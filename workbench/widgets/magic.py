@@ -11,7 +11,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from workbench.candidates import cells
-from workbench.candidates.cell_kernel import CellKernel
+from workbench.candidates.cells import CellKernel
 from workbench.candidates.snapshot import Chunk
 from workbench.core.declarations import declared
 from workbench.widgets.cell_runs import follow_cells
@@ -52,7 +52,7 @@ def _require_known(op: str, name: str, namespace: dict[str, Any]) -> None:
         )
 
 
-def _withdraw(reason: str, is_outdated: Callable[[cells.Kernel], bool]) -> None:
+def _withdraw(reason: str, is_outdated: Callable[[cells.CellKernel], bool]) -> None:
     for kernel in filter(is_outdated, cells.kernels.values()):
         kernel.withdrawn = reason
 
@@ -63,7 +63,7 @@ def load_ipython_extension(shell: Any) -> None:
         op, name, *extra = [*line.split(), None, None]
         name, namespace, cell_id = name or _last_launcher(cell), shell.user_ns, running_cell(shell)
 
-        def is_from_here(older: cells.Kernel) -> bool:
+        def is_from_here(older: cells.CellKernel) -> bool:
             return cell_id is not None and older.cell_id == cell_id
 
         try:

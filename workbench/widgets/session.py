@@ -23,7 +23,7 @@ from workbench.core.errors import UsageError
 from workbench.core.reports.check import FATAL_KINDS
 from workbench.core.reports.diff import Diff
 from workbench.jobs.base import Job
-from workbench.jobs.implementations.job import list_implementations
+from workbench.jobs.implementations import list_implementations
 from workbench.widgets.candidate_list import (
     CandidateEntry,
     Frozen,
@@ -108,7 +108,7 @@ class Session(State):
             if self.report is not None:
                 self._follow_up()
 
-    def add(self, candidate: Candidate | cells.Kernel, name: str | None = None) -> None:
+    def add(self, candidate: Candidate, name: str | None = None) -> None:
         """Offer this candidate, and choose it."""
         with self.runner.lock:
             name = self._register(candidate, name)
@@ -116,7 +116,7 @@ class Session(State):
                 self.refresh()
             self.candidate = name
 
-    def _register(self, candidate: Candidate | cells.Kernel, name: str | None = None) -> str:
+    def _register(self, candidate: Candidate, name: str | None = None) -> str:
         return self._offer(name or label_of(candidate), CandidateEntry(candidate))
 
     def _offer(self, name: str, offer: CandidateEntry) -> str:
@@ -124,7 +124,7 @@ class Session(State):
         self.names = tuple(self.candidates)
         return name
 
-    def on_kernel(self, kernel: cells.Kernel) -> None:
+    def on_kernel(self, kernel: cells.CellKernel) -> None:
         if kernel.is_for(self.op) and not self.is_closed:
             self.add(kernel)
 

@@ -15,6 +15,7 @@ from layerops.dispatch.traits import traits_of
 from workbench.candidates import attributes
 from workbench.candidates.capture import PRODUCTION
 from workbench.candidates.chosen import Chosen
+from workbench.candidates.languages import LANGUAGES
 from workbench.candidates.loader import load, prefer_modules
 from workbench.candidates.snapshot import Attribute, Snapshot
 from workbench.cases.problem import Function, OpProblem, Problem, signature_of
@@ -27,7 +28,9 @@ from workbench.workers.remote import Remote
 
 def implementation(problem: Problem | None, name: str, is_direct: bool = False) -> Function:
     if not isinstance(problem, OpProblem):
-        raise UsageError(f"{name!r} is no cell's kernel; give a callable or 'file.py:function'")
+        raise UsageError(
+            f"{name!r} is not the name of a %%kernel cell; give a callable or 'file.py:function'"
+        )
     public = getattr(layerops, problem.name)
     if name == PRODUCTION:
         return public
@@ -118,9 +121,9 @@ def load_kernel(
         _restore_attributes(snapshot, device, channel)
     except KernelFault as fault:
         raise CouldNotRun(f"{snapshot.name} does not load: {fault}") from None
-    if type(function).__name__ in ("JITFunction", "Autotuner", "Heuristics"):
+    if language := next((each.NAME for each in LANGUAGES if each.needs_launcher(function)), None):
         raise CouldNotRun(
-            f"{snapshot.name} is a Triton kernel; give the Python function that launches it"
+            f"{snapshot.name} is a {language} kernel; give the Python function that launches it"
         )
     if problem and isinstance(function, torch.nn.Module):
         function.to(device.torch_device)

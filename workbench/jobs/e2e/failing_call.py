@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_map_only
 import layerops
 from layerops.dispatch.registry import OPS
 from layerops.integrations.selection import LayerId
-from workbench.candidates.capture import PRODUCTION, freeze_value
+from workbench.candidates.bundle import freeze_value
+from workbench.candidates.capture import PRODUCTION
 from workbench.candidates.chosen import Chosen
 from workbench.candidates.op_ref import OpRef
 from workbench.candidates.snapshot import Snapshot

@@ -1,1 +1,0 @@
-"""The names and the source of an op's implementations."""
