@@ -18,7 +18,7 @@ from workbench.workers.protocol import WorkerLost
 _EXIT_STATUS = {"passed": 0, "failed": 1, "could_not_run": 2}
 _OPTIONS: dict[str, dict[str, Any]] = {
     "op": {"help": "an op's name, or your own reference as file.py:function"},
-    "candidate": {"nargs": "?", "default": "production", "help": "file.py:function, or by name"},
+    "candidate": {"nargs": "?", "default": "production", "help": "file.py:function, or a name"},
     "ops": {"nargs": "*", "help": "default: all"},
     "case": {"help": "as 'bf16 rows=4 width=1000'"},
     "path": {"help": "the script to write"},
@@ -29,14 +29,14 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--timeout": {"type": float, "default": 60, "help": "seconds for one call (default: 60)"},
     "--json": {"action": "store_true", "help": "print the report as JSON"},
     "--html": {"metavar": "FILE", "help": "also save the report as one offline page"},
-    "--dtype": {"dest": "dtypes", "action": "append", "help": "may repeat"},
+    "--dtype": {"dest": "dtypes", "action": "append", "help": "as bf16; may repeat"},
     "--case": {"dest": "cases", "action": "append", "help": "as 'bf16 rows=4'; may repeat"},
-    "--backward": {"action": "store_true", "help": "judge its gradients too"},
+    "--backward": {"action": "store_true", "help": "check its gradients too"},
     "--compile": {"action": "store_true", "help": "also compile, export and opcheck it"},
-    "--seed": {"type": int},
+    "--seed": {"type": int, "help": "for the random inputs and sizes (default: 0)"},
     "--exhaustive": {"action": "store_true", "help": "on a fake GPU, compile every variant"},
     "--keep-going": {"action": "store_true", "help": "do not stop at the first failure"},
-    "--peer": {"dest": "peers", "action": "append", "help": "may repeat"},
+    "--peer": {"dest": "peers", "action": "append", "help": "to time it against; may repeat"},
     "--between-matmuls": {"action": "store_true", "help": "time each call after a matmul"},
     "--against": {"metavar": "REV", "help": "fail if slower than at this git revision"},
     "--into": {"metavar": "PACKAGE", "help": "one that has a layerops.kernels entry point"},
@@ -47,7 +47,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--swap": {"action": "append", "metavar": "OP=CANDIDATE", "help": "may repeat"},
     "--enforce-eager": {"action": "store_true", "help": "do not use torch.compile"},
     "--dtype/model": {"help": "default: the checkpoint's"},
-    "--prompt": {},
+    "--prompt": {"help": "the text to run the model on"},
     "--image": {"metavar": "FILE", "help": "for a vision-language model"},
     "--new-tokens": {"type": int, "default": 24, "help": "to generate (default: 24)"},
     "--trust-remote-code": {"action": "store_true", "help": "let the model's own code run"},
@@ -56,7 +56,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 _SUBJECT = "op candidate --target --example --timeout --json"
 _COMMANDS = {
     "check": (
-        "judge a kernel against the reference",
+        "check a kernel against the reference",
         f"{_SUBJECT} --cluster --world-size --html --dtype --case --backward "
         "--compile --seed --exhaustive --keep-going",
     ),
@@ -66,12 +66,12 @@ _COMMANDS = {
         "--between-matmuls",
     ),
     "e2e": (
-        "swap a whole model's layers, and compare it with itself",
+        "swap a model's layers, and compare its output with the original's",
         "model --custom-ops --swap --enforce-eager --target --cluster --dtype/model --prompt "
         "--image --new-tokens --trust-remote-code --timeout --json --html",
     ),
     "promote": ("check a kernel, and write it to production", f"{_SUBJECT} --into --yes"),
-    "coverage": ("check every op's every implementation", "ops --on --only --case --json"),
+    "coverage": ("check every implementation of every op", "ops --on --only --case --json"),
     "lab": ("copy the notebooks here, and open the first; other options go to JupyterLab", ""),
     "doctor": ("list targets, versions and threads, and how to fix what is missing", "--json"),
     "export-case": (
@@ -84,7 +84,7 @@ _COMMANDS = {
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="workbench",
-        description="Is a layer kernel right, and is it fast?",
+        description="Is a layer kernel correct, and is it fast?",
         epilog="Exit status: 0 passed, 1 failed, 2 could not run.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
@@ -136,7 +136,7 @@ def _reports(command: str, options: dict[str, Any]) -> Iterator[Any]:
             options | {"op": op} for op, names in implementations().items() if on_cpu & {*names}
         ]
     for call in calls:
-        with contextlib.redirect_stdout(sys.stderr):  # A candidate's prints must not spoil JSON.
+        with contextlib.redirect_stdout(sys.stderr):  # A candidate's prints must not corrupt JSON.
             report = function(**call)
         if progress:
             print("\r\033[K", end="", file=sys.stderr)

@@ -43,7 +43,7 @@ def test_the_doctor_leaves_each_build_of_torch_with_its_own_triton(
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", [str(tmp_path)])
         patch.delitem(sys.modules, "triton", raising=False)
-        findings = [*doctor._versions(), *doctor._fakes()]
+        findings = [doctor.Finding("", *row) for row in (*doctor._versions(), *doctor._fakes())]
     said = {each.name: each for each in findings}
     assert (said["fake:rocm"].found == "needs Triton") == (not present)
     fix = said["fake:rocm"].fix or said[present[0]].fix

@@ -70,7 +70,7 @@ def test_only_the_chosen_layers_see_the_device():
 
     report = e2e(None, NORMS, swap={"rms_norm": on_gaudi}, target="fake:hpu")
     report.assert_passed()
-    assert len(report.after.tokens) == 6 and "tokens a second" not in str(report)
+    assert len(report.after.tokens) == 6 and "tokens/s" not in str(report)
 
 
 def test_an_overflow_on_the_way_to_the_device_is_bisected_though_each_call_is_right():

@@ -17,7 +17,7 @@ from layerops.dispatch.registry import OPS
 from layerops.logs import warn_once
 from workbench.api.tune import TuneReport
 from workbench.core.case import Case
-from workbench.core.reports.tune import Winner
+from workbench.core.reports.shipping import Winner
 
 STORED = ROOT / "tests" / "stored" / "promoted_1"
 MANIFEST, TABLE = "quick_gelu.cpu.kernel.json", "quick_gelu.mine.tuning.json"

@@ -30,11 +30,11 @@ STEADY = Timing("eager", (10.0,) * 7)
         (STEADY, (STEADY, Timing("aten", (500.0,) * 7, disturbed=7))),
     ],
 )
-def test_a_timing_too_noisy_to_call_has_no_ratio(ours, peers):
+def test_a_timing_too_noisy_to_compare_has_no_ratio(ours, peers):
     cell = Measurement(Case("float32"), candidate=ours, peers=peers, copy=STEADY, bound=1.0)
     assert (cell.outcome, cell.speedup, cell.is_slowdown) == ("noisy", None, False)
     text = str(report := report_of(cell))
-    assert report.speedup is None and "too noisy to call" in text
+    assert report.speedup is None and "too noisy to compare" in text
     assert not re.search(r"\dx|tie|±\d{3}", text)
 
 

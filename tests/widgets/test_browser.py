@@ -88,7 +88,7 @@ def test_the_whole_loop_from_a_fault_to_production(tmp_path, theme):
             notebook.run(cell)
         lab.says("FAILED")
         lab.shows("output[7, 300]")
-        lab.shows("a cell is the worst of 1 × 3")
+        lab.shows("each point is the worst of 1 × 3")
         photograph(lab, f"{theme}-diff")
 
         lab.plot.scroll_into_view_if_needed()
@@ -135,7 +135,7 @@ def test_the_whole_loop_from_a_fault_to_production(tmp_path, theme):
         lab.shows("write the settings as")
         lab.root.get_by_label("Keyword arguments").fill("fused=[True, False]")
         lab.press("Tune")
-        lab.shows("2 settings passed")
+        lab.shows("2 configs passed")
         photograph(lab, f"{theme}-tune")
 
         lab.open("Ship")

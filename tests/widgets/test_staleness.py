@@ -267,7 +267,7 @@ def test_a_timing_says_that_it_is_unfinished_and_follows_a_promotion(page):
     assert ">PASSED<" not in saved and "the fastest peer" not in saved
 
     lab.open("Time")
-    table = lab.root.locator("table", has_text="of roofline")
+    table = lab.root.locator("table", has_text="% of peak")
     column = table.locator("th").all_text_contents().index("production")
     production = table.locator("td").nth(column)
     page.run(

@@ -150,6 +150,7 @@ def test_two_candidates_can_be_compared():
 
     diff = workbench.diff("quick_gelu", nudged, "float32", against=sound, target="cpu")
     assert diff.against == "sound" and [element.index for element in diff.worst] == [[2, 3]]
+    assert "output[2, 3]" in str(diff) and "array" not in str(diff)
 
 
 def test_html_in_names_source_and_errors_stays_text(tmp_path):

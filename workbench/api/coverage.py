@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from workbench.api.check import check
-from workbench.core import targets
 from workbench.core.case import DTYPES, Cases, parse_cases, several
-from workbench.core.reports.coverage import STANDS_IN, CoverageData, Entry
+from workbench.core.reports.installation import STANDS_IN, CoverageData, Entry
+from workbench.core.targets import CPU, Target
 from workbench.jobs import target_choice
 from workbench.jobs.base import Job
 from workbench.jobs.implementations import list_backends, list_implementations
@@ -22,19 +22,19 @@ class CoverageReport(CoverageData):
 
 
 def implementations(ops: Iterable[str] | None = None) -> dict[str, tuple[str, ...]]:
-    """Each op's, as a worker finds them."""
+    """The names of each op's implementations, as a worker finds them."""
     names = None if ops is None else several(ops)
-    return pool.run(Job(list_implementations, targets.CPU, names))
+    return pool.run(Job(list_implementations, CPU, names))
 
 
 def backends() -> dict[str, str]:
-    return pool.run(Job(list_backends, targets.CPU, None))
+    return pool.run(Job(list_backends, CPU, None))
 
 
-def _runs_on(device: str | None, target: str) -> bool:
+def _runs_on(device: str | None, target: Target) -> bool:
     if device:  # torch calls AMD's GPUs "cuda" too.
-        return target.removeprefix("fake:").partition(":")[0].replace("rocm", "cuda") == device
-    return not target.startswith("fake")  # On a fake device, the CPU would be running them.
+        return target.family.replace("rocm", "cuda") == device
+    return not target.is_emulated  # On a fake device, the CPU would be running them.
 
 
 def _entry(op: str, name: str, target: str, has: tuple[str, ...], cases: Cases) -> Entry:
@@ -48,9 +48,8 @@ def _entry(op: str, name: str, target: str, has: tuple[str, ...], cases: Cases) 
     for dtype in (each for each in DTYPES if each in named or "" in named or not named):
         seen = {result.status for result in report.results if result.case.dtype == dtype}
         has_passed = "passed" in seen and report.finished
-        dtypes[dtype] = (
-            "failed" if "failed" in seen else "passed" if has_passed else "could_not_run"
-        )
+        unfailed = "passed" if has_passed else "could_not_run"
+        dtypes[dtype] = "failed" if "failed" in seen else unfailed
     why = report.failure.first.detail if report.failure else report.reason or "a dtype was skipped"
     return Entry(op, name, target, dtypes, why * (set(dtypes.values()) != {"passed"}))
 
@@ -67,9 +66,7 @@ def coverage(
 
     `only` names implementations. The targets default to the CPU, any real GPU, and both fake ones.
     """
-    places = several(
-        targets or ["cpu", target_choice.default_target().name, "fake:cuda", "fake:rocm"]
-    )
+    targets = targets or ["cpu", target_choice.default_target().name, "fake:cuda", "fake:rocm"]
     devices = backends()
     names = several(only or ("reference", "compiled", *devices))
     known = implementations(ops or None)
@@ -77,8 +74,8 @@ def coverage(
         (op, n, t)
         for op in known
         for n in names
-        for t in dict.fromkeys(places)
-        if _runs_on(devices.get(n), t)
+        for t in dict.fromkeys(several(targets))
+        if _runs_on(devices.get(n), Target(t))
     ]
     report = CoverageReport(len(plan))
     for op, name, target in plan:

@@ -15,9 +15,15 @@ from workbench.jobs import target_choice
 from workbench.jobs.base import Job
 from workbench.jobs.entries import run_diff
 from workbench.jobs.requests import DiffRequest
+from workbench.views import text
 from workbench.workers import pool
 from workbench.workers.output import Output
 from workbench.workers.protocol import WorkerLost
+
+
+class DiffReport(Diff):
+    def __repr__(self) -> str:
+        return text.diff_text(self)
 
 
 def diff(
@@ -34,7 +40,7 @@ def diff(
     backward: bool = False,
     timeout: float = pool.DEFAULT_TIMEOUT,
     cancel: threading.Event | None = None,
-) -> Diff:
+) -> DiffReport:
     """The candidate's errors on one case, against the fp64 reference or another candidate."""
     where, case = target_choice.resolve(target), Case.parse(case)
     try:
@@ -43,8 +49,8 @@ def diff(
         request = DiffRequest(layer, freeze(candidate), case, other, backward, output, window)
         job = Job(run_diff, where, request, timeout)
         job.cancel, job.output = cancel, Output(echo=False)
-        return pool.run(job)
+        return DiffReport(**vars(pool.run(job)))
     except CouldNotRun as reason:
-        return Diff(case, str(reason))
+        return DiffReport(case, str(reason))
     except WorkerLost as lost:
-        return Diff(case, lost.fault)
+        return DiffReport(case, lost.fault)

@@ -13,12 +13,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from workbench.core.reports.doctor import DoctorData, Finding
-from workbench.core.targets import fake_names
+from workbench.core.chips import CHIPS
+from workbench.core.reports.installation import DoctorData, Finding
+from workbench.core.targets import Target, fake_names
 from workbench.core.tracebacks import headline
 from workbench.devices import triton_package
 from workbench.views import text
 
+Rows = Iterator[tuple[str, str, str]]  # What was looked for, what was found, and the fix.
 _NAME = "kernel-workbench"
 # What each extra is for, and the packages that show that it is there.
 _EXTRAS = {
@@ -49,41 +51,31 @@ def install_command(extra: str) -> str:
     pip = [sys.executable, "-m", "pip", "install"]
     if "dir_info" in origin:
         editable = ["--editable"] * bool(origin["dir_info"].get("editable"))
-        return shlex.join(
-            [*pip, *editable, f"{url2pathname(urlsplit(origin['url']).path)}[{extra}]"]
-        )
+        folder = url2pathname(urlsplit(origin["url"]).path)
+        return shlex.join([*pip, *editable, f"{folder}[{extra}]"])
     return shlex.join([*pip, f"{_NAME}[{extra}]=={version(_NAME)}"])
 
 
-def _versions() -> Iterator[Finding]:
-    yield Finding("Versions", "python", platform.python_version())
+def _versions() -> Rows:
+    yield "python", platform.python_version(), ""
     for package in (_NAME, "torch", "numba"):
-        yield Finding("Versions", package, _version(package) or "missing")
-    tritons = triton_package.installed()
-    if len(tritons) > 1:
-        found = f"{' and '.join(tritons)} have overwritten each other"
-        yield Finding("Versions", "triton", found, triton_package.fix())
+        yield package, _version(package) or "missing", ""
+    if len(tritons := triton_package.installed()) > 1:
+        yield "triton", f"{' and '.join(tritons)} have overwritten each other", triton_package.fix()
     else:
-        yield from (Finding("Versions", name, found) for name, found in tritons.items())
+        yield from ((name, found, "") for name, found in tritons.items())
     for extra, (purpose, packages) in _EXTRAS.items():
-        versions = {package: _version(package) for package in packages}
-        if missing := [package for package, found in versions.items() if not found]:
-            yield Finding(
-                "Versions",
-                f"[{extra}]",
-                f"missing {', '.join(missing)}, for {purpose}",
-                install_command(extra),
-            )
+        if missing := ", ".join(each for each in packages if not _version(each)):
+            yield f"[{extra}]", f"missing {missing}, for {purpose}", install_command(extra)
         else:
-            yield Finding("Versions", f"[{extra}]", ", ".join(map(" ".join, versions.items())))  # type: ignore[arg-type]
-    compiler = shutil.which(
-        os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
-    )
+            yield f"[{extra}]", ", ".join(f"{each} {_version(each)}" for each in packages), ""
+    default = "clang++" if sys.platform == "darwin" else "g++"
+    compiler = shutil.which(os.environ.get("CXX") or default)
     fix = "" if compiler else "install g++, or name another in CXX"
-    yield Finding("Versions", "C++ compiler", compiler or "missing, for torch.compile", fix)
+    yield "C++ compiler", compiler or "missing, for torch.compile", fix
 
 
-def _cpu() -> Iterator[Finding]:
+def _devices() -> Rows:
     import torch
 
     import layerops
@@ -93,55 +85,47 @@ def _cpu() -> Iterator[Finding]:
     with layerops.use(rms_norm="numba"):
         torch.testing.assert_close(layerops.rms_norm(3 * x, x[0], 0.0), x)
     abilities = torch.backends.cpu.get_cpu_capability()
-    yield Finding("Targets", "cpu", f"{hardware_name(x.device)}, {abilities}; a kernel ran")
-
-
-def _accelerators() -> Iterator[Finding]:
-    import torch
-
-    from layerops.dispatch.hardware import hardware_name
-
+    yield "cpu", f"{hardware_name(x.device)}, {abilities}; a kernel ran", ""
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         for index in range(torch.accelerator.device_count()):
             name = f"{'rocm' if torch.version.hip else accelerator.type}:{index}"
-            yield Finding("Targets", name, hardware_name(torch.device(accelerator.type, index)))
+            yield name, hardware_name(torch.device(accelerator.type, index)), ""
     elif tool := shutil.which("nvidia-smi") or shutil.which("rocm-smi"):
         found = f"{Path(tool).name} is here, but torch {torch.__version__} finds no GPU"
-        yield Finding(
-            "Targets", "cuda, rocm", found, "install torch's build for this GPU and driver"
-        )
+        yield "cuda, rocm", found, "install torch's build for this GPU and driver"
     else:
-        yield Finding("Targets", "cuda, rocm", "no GPU", "use a fake target, or --cluster")
+        yield "cuda, rocm", "no GPU", "use a fake target, or --cluster"
 
 
-def _fakes() -> Iterator[Finding]:
-    for name in (name for name in fake_names() if name.count(":") == 1):
-        chips = [each.rpartition(":")[2] for each in fake_names() if each.startswith(f"{name}:")]
+def _fakes() -> Rows:
+    for family in dict.fromkeys(Target(name).family for name in fake_names()):
+        chips = [chip.name for chip in CHIPS.values() if chip.family == family]
         if chips and not find_spec("triton"):
-            yield Finding("Targets", name, "needs Triton", triton_package.fix())
+            yield f"fake:{family}", "needs Triton", triton_package.fix()
         else:
-            yield Finding("Targets", name, ", ".join(chips) or "ready")
-    yield Finding("Targets", "meta", "ready")
+            yield f"fake:{family}", ", ".join(chips) or "ready", ""
+    yield "meta", "ready", ""
 
 
-def _threads() -> Iterator[Finding]:
+def _threads() -> Rows:
     import torch
 
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     quota = Path("/sys/fs/cgroup/cpu.max")  # A container's share, which torch does not see.
     if quota.exists() and (limit := quota.read_text().split())[0] != "max":
         cores = min(cores, max(1, int(limit[0]) // int(limit[1])))
-    yield Finding("Threads", "cores", str(cores))
+    yield "cores", str(cores), ""
     threads = torch.get_num_threads()
-    fix = f"more than the cores, which disturbs timings: export OMP_NUM_THREADS={cores}"
-    yield Finding("Threads", "torch, layerops", str(threads), fix * (threads > cores))
+    fix = f"more threads than cores disturb timings: export OMP_NUM_THREADS={cores}"
+    yield "torch, layerops", str(threads), fix * (threads > cores)
 
 
 def doctor() -> DoctorReport:
     """It fails only if `layerops` itself cannot run."""
-    findings = list(_versions())
+    findings = [Finding("Versions", *row) for row in _versions()]
     try:
-        findings += [*_cpu(), *_accelerators(), *_fakes(), *_threads()]
+        topics = {"Targets": [*_devices(), *_fakes()], "Threads": _threads()}
+        findings += [Finding(topic, *row) for topic, rows in topics.items() for row in rows]
     except Exception as error:
         fix = "pip install --upgrade torch numba"
         findings.append(Finding("Targets", "cpu", headline(error), fix, is_fatal=True))

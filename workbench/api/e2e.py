@@ -25,7 +25,7 @@ from workbench.jobs.base import Job
 from workbench.jobs.e2e.result import FailingCall, ModelResult
 from workbench.jobs.entries import run_comparison
 from workbench.jobs.requests import ModelRequest
-from workbench.views.model_html import model_html
+from workbench.views.html import model_html
 from workbench.views.text import model_text
 from workbench.workers import pool
 from workbench.workers.protocol import WorkerLost

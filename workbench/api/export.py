@@ -94,18 +94,15 @@ def export_case(
     """Write a script that calls the candidate once on this case, with its inputs in a .pt file."""
     script, data = Path(path), Path(path).with_suffix(".pt")
     if taken := [each for each in (script, data) if each.exists() or script == data]:
-        raise UsageError(f"{taken[0]} is taken; choose another name, ending in .py")
+        raise UsageError(f"{taken[0]} is in use; choose another name, ending in .py")
     try:
         layer, snapshot = OpRef.of(op, example, kwargs), freeze(candidate)
-        source, request = (
-            _source(layer, snapshot),
-            CheckRequest(layer, snapshot, (Case.parse(case),)),
-        )
+        source = _source(layer, snapshot)
+        request = CheckRequest(layer, snapshot, (Case.parse(case),))
         whole, device, inputs = pool.run(Job(saved_inputs, target_choice.resolve(target), request))
         data.write_bytes(inputs)
-        script.write_text(
-            source + _MAIN.format(case=whole, device=device, name=snapshot.name), "utf-8"
-        )
+        main = _MAIN.format(case=whole, device=device, name=snapshot.name)
+        script.write_text(source + main, "utf-8")
     except (CouldNotRun, OSError, SyntaxError, WorkerLost) as reason:
         raise UsageError(str(reason)) from None
     return script

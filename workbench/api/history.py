@@ -18,7 +18,8 @@ from workbench.api.bench import BenchReport
 from workbench.api.check import CheckReport
 from workbench.candidates.snapshot import Attribute, Chunk, Snapshot
 from workbench.core.errors import UsageError
-from workbench.views import badges, bench_summary, check_summary
+from workbench.core.files import require_format
+from workbench.views import bench_summary, check_summary
 
 FORMAT = 1
 _MOST_PICKLED_BYTES = 64 * 2**20
@@ -51,7 +52,7 @@ class Run:
     @property
     def is_partial(self) -> bool:
         """It passed less than a full check."""
-        return self.status == "passed" and badges.PARTIAL in self.summary
+        return self.status == "passed" and check_summary.PARTIAL in self.summary
 
 
 class History:
@@ -68,31 +69,28 @@ class History:
             with contextlib.closing(sqlite3.connect(self.path, timeout=30)) as database, database:
                 database.execute("BEGIN IMMEDIATE")
                 [(stored,)] = database.execute("PRAGMA user_version")
-                if stored > FORMAT:
-                    raise UsageError(f"{self.path} needs a newer kernel-workbench; upgrade it")
+                require_format(self.path, stored, FORMAT)
                 for statement in () if stored else _SCHEMA:
                     database.execute(statement)
                 yield database
         except (sqlite3.Error, OSError) as error:
-            raise UsageError(
-                f"cannot use the history {self.path}: {error}; WORKBENCH_HISTORY names another"
-            ) from None
+            fix = "set WORKBENCH_HISTORY to another file"
+            raise UsageError(f"cannot use the history {self.path}: {error}; {fix}") from None
 
     def add(self, snapshot: Snapshot, report: CheckReport | BenchReport) -> int:
         if isinstance(report, CheckReport):
             kind, headline, verdict = "check", check_summary.headline(report), report
         else:
             kind, headline, verdict = "bench", bench_summary.headline(report), report.check
-        summary, versions = badges.qualified(headline, verdict), verdict.versions
+        summary, versions = check_summary.qualified(headline, verdict), verdict.versions
         now = datetime.now(UTC).isoformat(timespec="seconds")
         run = (now, kind, report.op, snapshot.name, snapshot.digest, report.target, report.status)
         with self._transaction() as database:
             source = (snapshot.digest, *_stored(snapshot))
             database.execute("INSERT OR IGNORE INTO sources VALUES (?, ?, ?)", source)
             row = (*run, summary, json.dumps(versions), str(report))
-            return (
-                database.execute(f"INSERT INTO runs VALUES (NULL{', ?' * 10})", row).lastrowid or 0
-            )
+            added = database.execute(f"INSERT INTO runs VALUES (NULL{', ?' * 10})", row)
+        return added.lastrowid or 0
 
     def _runs(self, condition: str, *values: Any, limit: int = 1) -> list[Run]:
         with self._transaction() as database:
@@ -124,17 +122,14 @@ class History:
             Attribute(module, name, base64.b64decode(value))
             for module, name, value in fields.get("attributes", ())
         )
-        return Snapshot(
-            **fields | {"search_path": tuple(fields["search_path"]), "pickled": pickled}
-        )
+        fields["search_path"] = tuple(fields["search_path"])
+        return Snapshot(**fields, pickled=pickled)
 
     def before(self, number: int) -> Run | None:
         """A run of this candidate's previous version on this target: of the same kind, if any."""
         run = self.run(number)
-        same, key = (
-            "id < ? AND (op, candidate, target) = (?, ?, ?)",
-            (number, run.op, run.candidate, run.target),
-        )
+        same = "id < ? AND (op, candidate, target) = (?, ?, ?)"
+        key = (number, run.op, run.candidate, run.target)
         if not (earlier := self._runs(f"{same} AND digest != ?", *key, run.digest)):
             return None
         alike = self._runs(f"{same} AND (digest, kind) = (?, ?)", *key, earlier[0].digest, run.kind)

@@ -16,10 +16,8 @@ FIRST = "rmsnorm.ipynb"
 def copy_notebooks(folder: Path) -> list[str]:
     """The names of those that were not there yet."""
     package, copied = Path(__file__).parents[1], []
-    home = (
-        package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
-    )
-    for notebook in sorted(home.glob("*.ipynb")):
+    root = package if (package / "notebooks").is_dir() else package.parent  # As in a checkout.
+    for notebook in sorted(root.glob("notebooks/*.ipynb")):
         try:
             with contextlib.suppress(FileExistsError), (folder / notebook.name).open("xb") as file:
                 file.write(notebook.read_bytes())
@@ -37,11 +35,7 @@ def open_lab(jupyter_options: Sequence[str]) -> NoReturn:
     copied = copy_notebooks(Path.cwd())
     print(f"Copied {', '.join(copied)}" if copied else "The notebooks are here already", flush=True)
     # Jupyter starts its kernel as `python`, which must be this one.
-    os.environ["PATH"] = os.pathsep.join(
-        (str(Path(sys.executable).parent), os.environ.get("PATH", ""))
-    )
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     as_root = ["--allow-root"] * (os.geteuid() == 0)
-    os.execv(
-        sys.executable,
-        [sys.executable, "-P", "-m", "jupyterlab", FIRST, *as_root, *jupyter_options],
-    )
+    command = [sys.executable, "-P", "-m", "jupyterlab", FIRST, *as_root, *jupyter_options]
+    os.execv(sys.executable, command)

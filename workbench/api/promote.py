@@ -5,7 +5,7 @@ import re
 import threading
 import tokenize
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.api.check import CheckReport, check
@@ -15,14 +15,14 @@ from workbench.candidates.snapshot import Chunk, Snapshot
 from workbench.core.case import Case, Cases, parse_cases
 from workbench.core.declarations import FakeDevice
 from workbench.core.errors import CouldNotRun, UsageError
-from workbench.core.reports.promotion import PromotionData
+from workbench.core.reports.shipping import PromotionData
 from workbench.core.targets import Target
 from workbench.jobs import target_choice
 from workbench.jobs.base import Job
 from workbench.jobs.promote.change import Change
-from workbench.jobs.promote.destination import MANIFEST_FORMAT, Destination, destination
+from workbench.jobs.promote.destination import FORMATS, Destination, destination
 from workbench.jobs.promote.job import gather_facts
-from workbench.jobs.promote.neighbours import Neighbours, family_of
+from workbench.jobs.promote.neighbours import Neighbours
 from workbench.jobs.requests import CheckRequest
 from workbench.views import text
 from workbench.workers import pool
@@ -113,11 +113,9 @@ def _as_shipped(snapshot: Snapshot, stem: str, home: Destination) -> Snapshot:
         raise UsageError(
             f"{snapshot.name}'s source imports workbench, which production must not need"
         )
-    path = str(home.folder / f"{stem}.py")
-    chunks, module = (Chunk(source, path),), f"{home.package}.__candidate__"
-    return Snapshot(
-        snapshot.name, False, chunks, None, {path: source}, (str(home.root),), module, path
-    )
+    path, module = str(home.folder / f"{stem}.py"), f"{home.package}.__candidate__"
+    alone = Snapshot(snapshot.name, chunks=(Chunk(source, path),), module=module, path=path)
+    return replace(alone, files={path: source}, search_path=(str(home.root),))
 
 
 def plan_promotion(
@@ -136,12 +134,12 @@ def plan_promotion(
     """Runs the check and works out the change. Nothing is written until `.write()`."""
     where, home = target_choice.resolve(target), destination(into)
     if where.name == "meta":
-        raise UsageError("meta checks no values, so it cannot clear a kernel for production")
+        raise UsageError("the target 'meta' checks no values, so a kernel cannot be promoted on it")
     try:
         layer, snapshot = OpRef.of(op, example, kwargs), freeze(candidate)
     except CouldNotRun as reason:
         raise UsageError(str(reason)) from None
-    stem, further = f"{layer.name}__{snapshot.name}__{family_of(where.name)}", parse_cases(cases)
+    stem, further = f"{layer.name}__{snapshot.name}__{where.family}", parse_cases(cases)
     kernel = _as_shipped(snapshot, stem, home)
     shipped = {"kernel": kernel}
     if layer.reference:
@@ -154,7 +152,7 @@ def plan_promotion(
             check(layer, kernel, target=target, exhaustive=True, cases=chosen, **options)
         )
         if not verdicts[-1].passed:
-            why = "it does not pass the exhaustive check, alone in its new module"
+            why = "it does not pass the exhaustive check as a standalone module"
             return Promotion(verdicts[-1], reason=why)
 
     verdict = verdicts[0]
@@ -163,7 +161,7 @@ def plan_promotion(
     facts = pool.run(Job(gather_facts, where, request, output=Output(False)))
     tests = {home.tests / f"{stem}.example": facts.pop("example")} if layer.reference else {}
     manifest = {
-        "format": MANIFEST_FORMAT,
+        "format": FORMATS["kernel"],
         "op": layer.name,
         "kernel": f"{stem}:{kernel.name}",
         "digest": kernel.source_digest,
@@ -178,12 +176,11 @@ def plan_promotion(
         manifest["reference_digest"] = layer.reference.source_digest
     tests[home.tests / f"test_{stem}.py"] = _test(home, layer, manifest, further)
     sources = {key: _encoded(each) for key, each in shipped.items()}
-    there = Neighbours(home, manifest)
-    manifest["chips"] = there.chips()
-    promotion = Promotion(verdict, notes=list(there.notes()))
-    promotion.propose(
-        Change(home, there.path, manifest, sources, tests, there.kept(), there.superseded())
-    )
+    neighbours = Neighbours(home, manifest)
+    manifest["chips"] = neighbours.chips()
+    promotion = Promotion(verdict, notes=list(neighbours.notes()))
+    kept, superseded = neighbours.kept(), neighbours.superseded()
+    promotion.propose(Change(home, neighbours.path, manifest, sources, tests, kept, superseded))
     return promotion
 
 

@@ -17,7 +17,7 @@ from workbench.core.case import Case, Cases, parse_cases, parse_dtypes, several
 from workbench.core.declarations import FakeDevice
 from workbench.core.errors import CouldNotRun, UsageError
 from workbench.core.reports.base import to_plain
-from workbench.core.reports.tune import TuneData, Winner
+from workbench.core.reports.shipping import TuneData, Winner
 from workbench.core.targets import Target
 from workbench.jobs import target_choice
 from workbench.jobs.base import Job

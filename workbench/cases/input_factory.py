@@ -1,4 +1,4 @@
-"""Makes the tensors of one case, packed and on the host."""
+"""Makes the tensors of one case, contiguous and on the host."""
 
 import zlib
 from dataclasses import dataclass, field

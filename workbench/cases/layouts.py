@@ -1,4 +1,4 @@
-"""Puts a case's tensors on the device, in its layout, with NaN all round them."""
+"""Puts a case's tensors on the device, in its layout, with guard bands of NaN around them."""
 
 import ctypes
 import math
@@ -141,7 +141,7 @@ class PlacedInputs:
 def place_inputs(
     inputs: Inputs, layout: str, torch_device: torch.device, written: Collection[str] = ()
 ) -> PlacedInputs:
-    """Weights and tables stay packed, unless the layout is `mixed`."""
+    """Weights and tables stay contiguous, unless the layout is `mixed`."""
     parts = {}
     for ordinal, (name, role) in enumerate(inputs.roles.items()):
         source, own = inputs.values[name], layout

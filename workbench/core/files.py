@@ -1,9 +1,16 @@
-"""Safe writes."""
+"""Keeps stored files safe: from a write that is cut short, and from an older version of us."""
 
 import os
 import shutil
 import uuid
 from pathlib import Path
+
+from workbench.core.errors import UsageError
+
+
+def require_format(path: Path, stored: object, newest: int) -> None:
+    if isinstance(stored, int) and stored > newest:
+        raise UsageError(f"{path} needs a newer kernel-workbench; upgrade it")
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -10,14 +10,26 @@ from workbench.core.errors import UsageError
 
 @dataclass(frozen=True)
 class Target:
+    """Its properties need only the name, which is all that a report or a manifest keeps."""
+
     name: str
     chip: Chip | None = None
     declaration: FakeDevice | None = None
     cluster: str | None = None  # The address of the Ray cluster whose nodes have the device.
 
     @property
+    def is_emulated(self) -> bool:
+        return self.name.startswith("fake:")
+
+    @property
     def is_fake(self) -> bool:
-        return bool(self.chip or self.declaration) or self.name == "meta"
+        """It has no timings."""
+        return self.is_emulated or self.name == "meta"
+
+    @property
+    def family(self) -> str:
+        """As "cuda", for "cuda:1" and for "fake:cuda:sm_90"."""
+        return self.name.removeprefix("fake:").partition(":")[0]
 
     def environment(self) -> dict[str, str]:
         hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}

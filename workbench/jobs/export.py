@@ -35,7 +35,7 @@ def saved_inputs(
 
     kernel = prepare(request.layer, request.candidate, device, channel, Runner)
     if names := kernel.runner.call(Runner.observations).attributes:
-        raise UsageError(f"a script cannot hold what you set {names[0]} to; write that in its file")
+        raise UsageError(f"cannot export the value that you set {names[0]} to; set it in its file")
     problem = kernel.problem
     case = problem.complete((request.cases or [Case()])[0])
     inputs = problem.build(case)

@@ -1,6 +1,7 @@
 """What a benchmark's report says, in words and a table that its text and HTML forms share."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from workbench.core.case import Case
 from workbench.core.reports.bench import BenchData, Measurement, Timing
@@ -9,14 +10,9 @@ from workbench.views.check_summary import counted
 
 
 def duration(seconds: float) -> str:
-    if seconds < 1e-6:
-        return f"{seconds * 1e9:.3g} ns"
-    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
-    return (
-        f"{seconds * scale:.3g} {unit}"
-        if seconds * scale < 999
-        else f"{seconds * scale:.0f} {unit}"
-    )
+    units = ((1, "s"), (1e-3, "ms"), (1e-6, "µs"))
+    scale, unit = next((each for each in units if seconds >= each[0]), (1e-9, "ns"))
+    return f"{seconds / scale:{'.3g' if seconds / scale < 999 else '.0f'}} {unit}"
 
 
 def size_in_words(size: int) -> str:
@@ -25,49 +21,45 @@ def size_in_words(size: int) -> str:
 
 
 def headline(report: BenchData) -> str:
-    subject = check_summary.subject_of(report.check)
+    if report.check.failure:
+        return f"{check_summary.headline(report.check)}; it fails the check, so it has no speed-up"
+    return f"{check_summary.subject_of(report.check)}: {_outcome(report)}"
+
+
+def _outcome(report: BenchData) -> str:
     if report.status == "could_not_run":
-        return f"{subject}: {report.reason}"
-    if not report.check.passed:
-        return f"{check_summary.headline(report.check)}; a failing kernel wins nothing"
+        return report.reason
     if report.has_slowed:
-        slowed = [
-            1 / measurement.speedup
-            for measurement in report.cells
-            if measurement.is_slowdown and measurement.speedup
-        ]
+        slowed = [1 / each.speedup for each in report.cells if each.is_slowdown and each.speedup]
         most = f", by up to {max(slowed):.2f}x" if slowed else ""
-        count = counted(len(slowed), "measurement")
-        return f"{subject}: slower than at {report.against} in {count}{most}"
+        return f"slower than at {report.against} in {counted(len(slowed), 'measurement')}{most}"
     if report.speedup and report.against is not None:
-        return f"{subject}: {report.speedup:.2f}x its speed at {report.against}, and no slowdown"
+        return f"{report.speedup:.2f}x its speed at {report.against}, and no slowdown"
     if not report.passed:
-        return f"{subject}: wrong on a timed input, so it wins nothing"
+        return "wrong on a timed input, so it has no speed-up"
     if report.is_fake:
         ran = check_summary.what_ran(report.check)
-        return f"{subject}: a fake target has no timings" + (ran and f"; {ran}")
-    outcomes = Counter(measurement.outcome for measurement in report.cells)
-    noisy = (
-        f"too noisy to call in {outcomes['noisy']} of {counted(len(report.cells), 'measurement')}"
-    )
+        return "a fake target has no timings" + (ran and f"; {ran}")
+    outcomes, count = Counter(each.outcome for each in report.cells), len(report.cells)
+    noisy = f"too noisy to compare in {outcomes['noisy']} of {counted(count, 'measurement')}"
     if report.speedup is None:
-        return (
-            f"{subject}: right, but {noisy}"
-            if outcomes["noisy"]
-            else f"{subject}: timed with no peer"
-        )
+        return f"correct, but {noisy}" if outcomes["noisy"] else "timed with no peer"
     return (
-        f"{subject}: {report.speedup:.2f}x the fastest peer (geometric mean); faster in "
+        f"{report.speedup:.2f}x the fastest peer (geometric mean); faster in "
         f"{counted(outcomes['faster'], 'measurement')}, tied in {outcomes['tie']}, "
         f"slower in {outcomes['slower']}"
     ) + f"; {noisy}" * bool(outcomes["noisy"])
 
 
+def _shared_words(cases: list[Case]) -> list[str]:
+    first, *others = [str(case).split() for case in cases] or [[]]
+    return [word for word in first if others and all(word in each for each in others)]
+
+
 def labels(cases: list[Case]) -> list[str]:
     """Each case by the words that tell it from the others."""
-    words = [str(case).split() for case in cases]
-    shared = set.intersection(*map(set, words)) if len(words) > 1 else set()
-    return [" ".join(word for word in each if word not in shared) for each in words]
+    shared = _shared_words(cases)
+    return [" ".join(word for word in str(case).split() if word not in shared) for case in cases]
 
 
 def _timed(timing: Timing | None) -> str:
@@ -79,96 +71,60 @@ def _timed(timing: Timing | None) -> str:
 def _speedup(report: BenchData, measurement: Measurement) -> str:
     if measurement.fault or not report.check.passed:
         return "failing"
-    if measurement.is_noisy:
-        return "too noisy"
-    is_noise = (
-        report.against is not None
-        and measurement.outcome == "slower"
-        and not measurement.is_slowdown
-    )
-    suffix = (
-        ""
-        if measurement.outcome == "faster"
-        else f" ({'tie' if is_noise else measurement.outcome})"
-    )
-    return f"{measurement.speedup:.2f}x{suffix}" if measurement.speedup else "-"
+    if not (ratio := measurement.speedup):
+        return "too noisy" if measurement.is_noisy else "-"
+    outcome = measurement.outcome
+    if outcome == "slower" and report.against is not None and not measurement.is_slowdown:
+        outcome = "tie"
+    return f"{ratio:.2f}x" + f" ({outcome})" * (outcome != "faster")
 
 
 def table(report: BenchData) -> list[list[str]]:
     """With its header first; empty if there is nothing to show."""
-    rows = list(zip(labels([measurement.case for measurement in report.cells]), report.cells))
+    rows = list(zip(labels([each.case for each in report.cells]), report.cells))
     if report.is_fake:
-        bounds = [[label, f"{c.bytes:,}", duration(c.bound)] for label, c in rows if c.bound]
+        bounds = [[label, f"{m.bytes:,}", duration(m.bound)] for label, m in rows if m.bound]
         return [["input", "bytes", "roofline bound"], *bounds] if bounds else []
-    peers = list(
-        dict.fromkeys(peer.name for measurement in report.cells for peer in measurement.peers)
-    )
-    lines = [["input", report.candidate, *peers, "speed-up", "copy", "of roofline"]]
-    for label, measurement in rows:
-        timings = {peer.name: peer for peer in measurement.peers}
-        lines.append(
-            [
-                *(
-                    label,
-                    _timed(measurement.candidate),
-                    *(_timed(timings.get(peer)) for peer in peers),
-                ),
-                *(_speedup(report, measurement), _timed(measurement.copy).partition(" ±")[0]),
-                f"{measurement.roofline_share:.0%}" if measurement.roofline_share else "-",
-            ]
-        )
+    peers = dict.fromkeys(peer.name for each in report.cells for peer in each.peers)
+    lines = [["input", report.candidate, *peers, "speed-up", "memcpy", "% of peak"]]
+    for label, each in rows:
+        timings = (peers | {peer.name: peer for peer in each.peers}).values()
+        times, copy = map(_timed, (each.candidate, *timings)), _timed(each.copy).partition(" ±")[0]
+        share = f"{each.roofline_share:.0%}" if each.roofline_share else "-"
+        lines.append([label, *times, _speedup(report, each), copy, share])
     return lines if rows else []
 
 
-def notes(report: BenchData) -> list[str]:
-    found = [
-        f"Wrong on {measurement.case}: {measurement.fault}"
-        for measurement in report.cells
-        if measurement.fault
-    ][:3]
+def notes(report: BenchData) -> Iterator[str]:
+    measured = report.cells
     if failure := report.check.failure:
-        found = [f"The check fails on {failure.first.case}: {failure.first.detail}"]
-    if noisy := [measurement for measurement in report.cells if measurement.is_noisy]:
-        is_busy = any(
-            t and t.is_disturbed
-            for measurement in noisy
-            for t in (measurement.candidate, *measurement.peers)
-        )
-        why = "threads had to wait for a core" if is_busy else "the samples scatter too widely"
-        found.append(
-            f"There is no ratio for {counted(len(noisy), 'measurement')}, in which {why}. "
+        yield f"The check fails on {failure.first.case}: {failure.first.detail}"
+    else:
+        yield from [f"Wrong on {each.case}: {each.fault}" for each in measured if each.fault][:3]
+    if noisy := [each for each in measured if each.is_noisy]:
+        is_busy = any(t and t.is_disturbed for each in noisy for t in (each.candidate, *each.peers))
+        why = "threads had to wait for a core" if is_busy else "the samples vary too much"
+        yield (
+            f"There is no speed-up for {counted(len(noisy), 'measurement')}, in which {why}. "
             "Time it again when the machine is idle."
         )
     if report.check.passed and report.check.narrowed:
-        found.append(f"The check was partial: {report.check.narrowed}.")
-    if any(measurement.bound for measurement in report.cells) and report.is_fake:
-        found.append(
-            "A bound is the least time that the chip's published rates allow; nothing was measured."
-        )
-    for name, count in Counter(
-        name for measurement in report.cells for name in measurement.left_out
-    ).items():
-        why = next(
-            measurement.left_out[name]
-            for measurement in report.cells
-            if name in measurement.left_out
-        )
-        found.append(f"{name} is left out of {counted(count, 'measurement')}: {why}")
+        yield f"The check was partial: {report.check.narrowed}."
+    if report.is_fake and any(each.bound for each in measured):
+        yield "A bound is the least time that the chip's peak rates allow; nothing was measured."
+    for name in dict.fromkeys(name for each in measured for name in each.left_out):
+        reasons = [each.left_out[name] for each in measured if name in each.left_out]
+        yield f"{name} is left out of {counted(len(reasons), 'measurement')}: {reasons[0]}"
     for crossover in report.crossovers() if report.check.world_size else ():
-        found.append(
+        yield (
             f"In {crossover.dtype}, {crossover.faster_above} overtakes {crossover.faster_below} "
             f"between {size_in_words(crossover.below)} and {size_in_words(crossover.above)}."
         )
-    if len(report.cells) > 1:
-        shared = set.intersection(
-            *(set(str(measurement.case).split()) for measurement in report.cells)
-        )
-        words = [word for word in str(report.cells[0].case).split() if word in shared]
-        found += [f"Every input has {' '.join(words)}."] if words else []
-    if len({measurement.ran_on for measurement in report.cells if measurement.ran_on}) > 1:
-        found.append("Inputs ran on several devices: compare along a row, not down a column.")
+    if shared := _shared_words([each.case for each in measured]):
+        yield f"Every input has {' '.join(shared)}."
+    if len({each.ran_on for each in measured if each.ran_on}) > 1:
+        yield "Inputs ran on several devices: compare along a row, not down a column."
     if report.first_call:
-        found.append(
-            f"The first call took {duration(report.first_call)}, with any loading and compiling."
-        )
-    return [*found, f"Ran on {report.ran_on}."] if report.ran_on else found
+        yield f"The first call took {duration(report.first_call)}, with any loading and compiling."
+    if report.ran_on:
+        yield f"Ran on {report.ran_on}."

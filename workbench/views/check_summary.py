@@ -2,24 +2,36 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from workbench.core.chips import CompiledKernel
 from workbench.core.reports.check import CaseResult, CheckData, Observations
+from workbench.core.targets import Target
 
 STATUS_WORDS = {"passed": "PASSED", "failed": "FAILED", "could_not_run": "COULD NOT RUN"}
+PARTIAL = "a partial check"  # The history stores these words, and knows such a run by them.
 _LONGEST_TEST = 16  # In lines.
 
 
-@dataclass
-class Section:
+class Section(NamedTuple):
     title: str
-    lines: list[str] = field(default_factory=list)
+    lines: list[str]
     is_code: bool = False
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def status_label(status: str, is_partial: bool = False) -> str:
+    """A partial check never looks like a full one."""
+    return STATUS_WORDS[status] + " (partial)" * (is_partial and status == "passed")
+
+
+def qualified(headline: str, check: CheckData) -> str:
+    """With what the check left out, unless the headline says so already."""
+    is_silent = check.passed and check.narrowed and PARTIAL not in headline
+    return f"{headline} ({PARTIAL}: {check.narrowed})" if is_silent else headline
 
 
 def subject_of(report: CheckData) -> str:
@@ -37,7 +49,7 @@ def headline(report: CheckData) -> str:
     skipped = len(report.with_status("skipped"))
     ran = counted(len(report.results) - skipped, "case")
     ran += f", {skipped} skipped" if skipped else ""
-    ran += report.narrowed and f" (a partial check: {report.narrowed})"
+    ran += report.narrowed and f" ({PARTIAL}: {report.narrowed})"
     return "; ".join(filter(None, [f"{subject}: {ran}", what_ran(report)]))
 
 
@@ -49,17 +61,15 @@ def what_ran(report: CheckData) -> str:
 
 def kernels_that_ran(target: str, seen: Observations, empty_calls: int = 0) -> str:
     """On a fake device, whose name alone would suggest that kernels for it were checked."""
-    if not target.startswith("fake:"):
+    if not Target(target).is_emulated:
         return ""
     if not seen.launches:
         return "no kernel ran, only torch on the CPU"
     first, *others = seen.launches
     kernels = f"{first} and {counted(len(others), 'other kernel')}" if others else first
-    if seen.launching_calls >= (calls := seen.calls - empty_calls):
+    if (launched := seen.launching_calls) >= (calls := seen.calls - empty_calls):
         return f"{kernels} ran"
-    return (
-        f"{kernels} ran in only {seen.launching_calls:,} of {calls:,} calls, and torch in the rest"
-    )
+    return f"{kernels} ran in only {launched:,} of {calls:,} calls, and torch in the rest"
 
 
 def sections(report: CheckData) -> list[Section]:
@@ -71,7 +81,7 @@ def sections(report: CheckData) -> list[Section]:
         Section("Skipped", _skipped(report.with_status("skipped"))),
         Section("Compiled", _compiled(report.observations.kernels)),
         Section("Mocked", [f"{n} ×{c}" for n, c in report.observations.mocked_calls.items()]),
-        Section("As you set", [_listed(seen)] if (seen := report.observations.attributes) else []),
+        Section("Overrides", [_listed(seen)] if (seen := report.observations.attributes) else []),
         Section("Notes", report.observations.notes),
         Section("Ran on", [report.ran_on] if report.ran_on else []),
     ]
@@ -122,19 +132,17 @@ def _coverage(report: CheckData) -> list[str]:
 
 def _results(report: CheckData) -> list[str]:
     lines = []
-    if worst := report.nearest_its_limit():
-        lines.append(
-            f"nearest its limit: normalized error {worst.error:.3g} "
-            f"(tolerance {worst.allowed:.3g}), on {worst.case}"
-        )
+    if worst := report.worst_case():
+        error = f"normalized error {worst.error:.3g} (tolerance {worst.allowed:.3g})"
+        lines.append(f"worst case: {error}, on {worst.case}")
     if (share := report.identical_share) is not None:
         percent = 100 if share == 1 else min(100 * share, 99.9)
         lines.append(f"{percent:.3g}% of elements match the reference bit for bit")
     if report.repeats is not None:
-        lines.append("results repeat" if report.repeats else "results differ from call to call")
+        lines.append(f"repeated calls gave {'the same' if report.repeats else 'different'} results")
     if report.batch_invariant is not None and report.repeats:
-        verb = "did not depend" if report.batch_invariant else "depend"
-        lines.append(f"a row's bits {verb} on the batch around it")
+        verb = "did not depend" if report.batch_invariant else "depended"
+        lines.append(f"a row's result {verb} on the rest of its batch")
     return lines
 
 

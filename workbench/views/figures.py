@@ -2,6 +2,7 @@
 
 import base64
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from html import escape
 from itertools import cycle
@@ -14,10 +15,13 @@ from workbench.core.reports.diff import ULP_EDGES, Diff
 from workbench.views.bench_summary import duration, labels, size_in_words
 
 Figure = dict[str, Any]
+Trace = dict[str, Any]
 # Okabe and Ito's colours, which colour-blind readers tell apart.
 _SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x")
-INK, _RULE = "#858585", "rgba(133,133,133,0.25)"
+INK, _GRID = "#858585", "rgba(133,133,133,0.25)"
+LEGEND_ABOVE = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"}
+_SPECIALS = ((1, "infinity", "#000000", "square"), (2, "NaN", "#e0007a", "x"))
 _DECADES_BELOW, _DECADES_ABOVE = 2, 3
 _LIMIT = _DECADES_BELOW / (_DECADES_BELOW + _DECADES_ABOVE)
 _ERROR_COLOURS = [[0, "#eef5fb"], [_LIMIT, "#6aaed6"], [_LIMIT, "#f5a623"], [1, "#8c2d04"]]
@@ -26,12 +30,13 @@ _ERROR_COLOURS = [[0, "#eef5fb"], [_LIMIT, "#6aaed6"], [_LIMIT, "#f5a623"], [1, 
 def styled(
     title: str, traces: list[Any], x: dict[str, Any], y: dict[str, Any], **more: Any
 ) -> Figure:
-    axis = {"gridcolor": _RULE, "linecolor": _RULE, "zeroline": False, "automargin": True}
+    axis = {"gridcolor": _GRID, "linecolor": _GRID, "zeroline": False, "automargin": True}
     layout = {
         "title": {"text": escape(title, False), "x": 0, "xref": "paper", "font": {"size": 13}},
         "xaxis": axis | x,
         "yaxis": axis | y,
         "height": 280,
+        "showlegend": True,
         "margin": {"l": 50, "r": 10, "t": 36, "b": 40},
         "font": {"color": INK, "size": 11},
         "paper_bgcolor": "rgba(0,0,0,0)",
@@ -46,187 +51,136 @@ def titled(text: str, **more: Any) -> dict[str, Any]:
     return {"title": {"text": text, "standoff": 6}, **more}
 
 
-def packed(grid: Any) -> dict[str, str]:
+def encoded(grid: Any) -> dict[str, str]:
     """Plotly's binary form, which is small and can hold NaN."""
     data = base64.b64encode(np.asarray(grid, "<f4").tobytes()).decode()
     return {"dtype": "f4", "bdata": data, "shape": ", ".join(map(str, grid.shape))}
 
 
-def heatmap(diff: Diff) -> Figure:
-    assert diff.errors is not None and diff.specials is not None
-    (top, bottom, left, right), (tall, wide) = diff.window, diff.block
-    place = {"type": "heatmap", "x0": left + (wide - 1) / 2, "dx": wide}
-    place |= {"y0": top + (tall - 1) / 2, "dy": tall}
-    extras, hover = (
-        [diff.errors],
-        "row %{y:d}, column %{x:d}<br>normalized error %{customdata[0]:.3g}",
-    )
+def scatter(name: str, x: Iterable[Any], y: Iterable[Any], mode: str, **more: Any) -> Trace:
+    return {"type": "scatter", "name": name, "x": list(x), "y": list(y), "mode": mode, **more}
+
+
+def marker(colour: str, symbol: str, size: int, **more: Any) -> dict[str, Any]:
+    return {"color": colour, "symbol": symbol, "size": size, **more}
+
+
+def _tiles(diff: Diff, grid: Any, **more: Any) -> Trace:
+    (top, _, left, _), (tall, wide) = diff.window, diff.block
+    centres = {"x0": left + (wide - 1) / 2, "dx": wide, "y0": top + (tall - 1) / 2, "dy": tall}
+    return {"type": "heatmap", "z": encoded(grid), **centres, **more}
+
+
+def _errors(diff: Diff) -> Trace:
+    assert diff.errors is not None
+    extras = [diff.errors]
+    hover = "row %{y:d}, column %{x:d}<br>normalized error %{customdata[0]:.3g}"
     if diff.values is not None and diff.expected is not None:
         extras += [diff.values, diff.expected]
-        hover += "<br>%{customdata[1]:.7g}, against %{customdata[2]:.7g}"
-    decades = range(-_DECADES_BELOW, _DECADES_ABOVE + 1)
-    errors = place | {
-        "z": packed(np.log10(np.maximum(diff.errors / diff.allowed, 10.0**-_DECADES_BELOW))),
-        "customdata": packed(np.stack(extras, -1)),
-        "hovertemplate": f"{hover}<extra></extra>",
-        "zmin": decades[0],
-        "zmax": decades[-1],
-        "colorscale": _ERROR_COLOURS,
-        "colorbar": {
-            "tickvals": list(decades),
-            "ticktext": [f"{10**d:g}× limit" if d else "the limit" for d in decades],
-            "thickness": 12,
-            "outlinewidth": 0,
-        },
-    }
-    traces = [errors]
-    for code, name, colour, symbol in (
-        (1, "infinity", "#000000", "square"),
-        (2, "NaN", "#e0007a", "x"),
-    ):
-        rows, columns = np.nonzero(diff.specials == code)
-        marker = {
-            "color": colour,
-            "symbol": symbol,
-            "size": 7,
-            "line": {"color": "white", "width": 0.5},
-        }
-        if not len(rows):
-            continue
-        if len(rows) > 300:  # Too many for a mark each.
-            solid = {
-                "colorscale": [[0, colour], [1, colour]],
-                "showscale": False,
-                "hoverinfo": "skip",
-            }
-            traces.append(place | solid | {"z": packed(np.where(diff.specials == code, 1, np.nan))})
-            rows, columns = rows[:1], columns[:1]
-        x, y = (place["x0"] + columns * wide).tolist(), (place["y0"] + rows * tall).tolist()  # type: ignore[operator]
-        traces.append(
-            {"type": "scatter", "mode": "markers", "x": x, "y": y, "name": name, "marker": marker}
-        )
-    if (worst := next(iter(diff.worst), None)) and worst.error > diff.allowed:
-        ring = {"symbol": "circle-open", "size": 16, "color": "#009e73", "line": {"width": 2}}
-        traces.append(
-            {
-                "type": "scatter",
-                "x": [worst.column],
-                "y": [worst.row],
-                "name": "worst",
-                "marker": ring,
-                "mode": "markers",
-                "hoverinfo": "skip",
-            }
-        )
-    blocks = f"; a cell is the worst of {tall} × {wide}" if tall * wide > 1 else ""
-    whole = {"showgrid": False, "tickformat": "d"}
-    return styled(
-        f"Error of {diff.output}, against {diff.against}{blocks}",
-        traces,
-        titled(
-            "column",
-            range=[left - 0.5, right - 0.5],
-            **whole,
-            **({"dtick": 1} if right - left < 12 else {}),
-        ),
-        titled(
-            "row",
-            range=[bottom - 0.5, top - 0.5],
-            **whole,
-            **({"dtick": 1} if bottom - top < 8 else {}),
-        ),
-        showlegend=True,
-        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
+        hover += "<br>%{customdata[1]:.7g}, expected %{customdata[2]:.7g}"
+    decades = list(range(-_DECADES_BELOW, _DECADES_ABOVE + 1))
+    ticks = [f"{10**d:g}× tolerance" if d else "tolerance" for d in decades]
+    return _tiles(
+        diff,
+        np.log10(np.maximum(diff.errors / diff.allowed, 10.0**-_DECADES_BELOW)),
+        customdata=encoded(np.stack(extras, -1)),
+        hovertemplate=f"{hover}<extra></extra>",
+        zmin=decades[0],
+        zmax=decades[-1],
+        colorscale=_ERROR_COLOURS,
+        colorbar={"tickvals": decades, "ticktext": ticks, "thickness": 12, "outlinewidth": 0},
     )
+
+
+def _marks(diff: Diff) -> Iterator[Trace]:
+    """On each infinity, each NaN, and the worst element."""
+    assert diff.specials is not None
+    for code, name, colour, symbol in _SPECIALS:
+        rows, columns = np.nonzero(is_special := diff.specials == code)
+        solid = _tiles(diff, np.where(is_special, 1, np.nan), showscale=False, hoverinfo="skip")
+        if len(rows) > 300:  # Too many for a mark each.
+            yield solid | {"colorscale": [[0, colour], [1, colour]]}
+            rows, columns = rows[:1], columns[:1]
+        if len(rows):
+            x, y = solid["x0"] + columns * solid["dx"], solid["y0"] + rows * solid["dy"]
+            style = marker(colour, symbol, 7, line={"color": "white", "width": 0.5})
+            yield scatter(name, x.tolist(), y.tolist(), "markers", marker=style)
+    if (worst := next(iter(diff.worst), None)) and worst.error > diff.allowed:
+        ring = marker("#009e73", "circle-open", 16, line={"width": 2})
+        x, y = [worst.column], [worst.row]
+        yield scatter("worst", x, y, "markers", marker=ring, hoverinfo="skip")
+
+
+def _index_axis(title: str, first: int, last: int, few: int) -> dict[str, Any]:
+    axis = titled(title, range=[first - 0.5, last - 0.5], showgrid=False, tickformat="d")
+    return axis | {"dtick": 1} if abs(last - first) < few else axis
+
+
+def heatmap(diff: Diff) -> Figure:
+    (top, bottom, left, right), (tall, wide) = diff.window, diff.block
+    blocks = f"; each point is the worst of {tall} × {wide}" if tall * wide > 1 else ""
+    title = f"Error of {diff.output}, against {diff.against}{blocks}"
+    axes = _index_axis("column", left, right, 12), _index_axis("row", bottom, top, 8)
+    return styled(title, [_errors(diff), *_marks(diff)], *axes, legend=LEGEND_ABOVE)
 
 
 def histogram(diff: Diff) -> Figure:
-    bins = [*(f"≤{edge:g}" for edge in ULP_EDGES), "more"]
-    series = (
-        ("candidate", diff.ulps, _SERIES[1]),
-        ("the reference's own", diff.reference_ulps, _SERIES[0]),
-    )
-    return styled(
-        "Error in ulps",
-        [
-            {"type": "bar", "x": bins, "y": y, "name": n, "marker": {"color": c}}
-            for n, y, c in series
-        ],
-        titled("ulps", type="category"),
-        titled("elements", type="log", dtick=1),
-        height=230,
-        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
-    )
+    bars = {"type": "bar", "x": [*(f"≤{edge:g}" for edge in ULP_EDGES), "more"]}
+    traces = [
+        bars | {"y": diff.ulps, "name": "candidate", "marker": {"color": _SERIES[1]}},
+        bars | {"y": diff.reference_ulps, "name": "reference", "marker": {"color": _SERIES[0]}},
+    ]
+    axes = titled("ULPs", type="category"), titled("elements", type="log", dtick=1)
+    return styled("Error in ULPs", traces, *axes, height=230, legend=LEGEND_ABOVE)
+
+
+def _failing(report: BenchData) -> str:
+    return "" if report.check.passed else ", for a kernel that FAILED its check"
 
 
 def speedups(report: BenchData) -> Figure:
-    cells = [cell for cell in report.cells if cell.candidate]
-    names = [escape(label).replace(" ", "<br>") for label in labels([cell.case for cell in cells])]
+    timed = [each for each in report.cells if each.candidate]
     points: dict[str, list[tuple[str, float, float, float]]] = {}
     left_out = ""
-    for name, cell in zip(names, cells):
-        assert cell.candidate
-        for peer in cell.peers:
-            if (ratio := replace(cell, peers=(peer,), fault="").speedup) is None:
-                left_out = "; what is too noisy to call is left out"
+    for label, measurement in zip(labels([each.case for each in timed]), timed):
+        assert measurement.candidate
+        for peer in measurement.peers:
+            if (ratio := replace(measurement, peers=(peer,), fault="").speedup) is None:
+                left_out = "; noisy timings are left out"
                 continue
-            low, high = cell.candidate.speedup_range(peer)
-            points.setdefault(peer.name, []).append(
-                (name, ratio, max(ratio - low, 0), max(high - ratio, 0))
-            )
+            low, high = measurement.candidate.speedup_range(peer)
+            name, below, above = escape(label).replace(" ", "<br>"), ratio - low, high - ratio
+            points.setdefault(peer.name, []).append((name, ratio, max(below, 0), max(above, 0)))
     traces = []
-    for (name, found), colour, symbol in zip(points.items(), _SERIES, _SYMBOLS):
-        x, y, below, above = map(list, zip(*found))
-        spread = {"type": "data", "array": above, "arrayminus": below, "thickness": 1}
-        marker = {"color": colour, "symbol": symbol, "size": 8}
-        traces.append(
-            {
-                "type": "scatter",
-                "mode": "markers",
-                "x": x,
-                "y": y,
-                "name": name,
-                "error_y": spread,
-                "marker": marker,
-            }
-        )
-    failing = "" if report.check.passed else ", of a kernel that FAILS"
+    for (name, found), style in zip(points.items(), zip(_SERIES, _SYMBOLS)):
+        x, y, minus, plus = map(list, zip(*found))
+        spread = {"type": "data", "array": plus, "arrayminus": minus, "thickness": 1}
+        traces.append(scatter(name, x, y, "markers", error_y=spread, marker=marker(*style, 8)))
     even = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1}
     return styled(
-        f"Speed-up over each peer{failing}{left_out}",
+        f"Speed-up over each peer{_failing(report)}{left_out}",
         traces,
         {"type": "category"},
-        titled("times as fast", type="log", ticksuffix="×", dtick="D2", minorloglabels="complete"),
+        titled("speed-up", type="log", ticksuffix="×", dtick="D2", minorloglabels="complete"),
         shapes=[even | {"line": {"color": INK, "dash": "dash", "width": 1}}],
         scattermode="group",
-        showlegend=True,
     )
 
 
 def roofline(report: BenchData) -> Figure:
-    """By size, since a layer's ratio of arithmetic to bytes hardly moves and its caches do."""
-    cells = sorted((cell for cell in report.cells if cell.bound), key=lambda cell: cell.bytes)
-    common = {"type": "scatter", "x": [cell.bytes for cell in cells]}
-    common["text"] = [escape(str(cell.case)) for cell in cells]
-    name = "published limit" if report.is_fake else "measured limit"
-    limit = [cell.bytes / (cell.bound or math.inf) / 1e9 for cell in cells]
-    traces = [common | {"y": limit, "name": name, "mode": "lines+markers", "line": {"color": INK}}]
+    """By size, since a layer's arithmetic intensity hardly changes but its use of caches does."""
+    bounded = sorted((each for each in report.cells if each.bound), key=lambda each: each.bytes)
+    sizes, cases = [each.bytes for each in bounded], [escape(str(each.case)) for each in bounded]
+    peak = [each.bytes / (each.bound or math.inf) / 1e9 for each in bounded]
+    name = "published peak" if report.is_fake else "measured peak"
+    traces = [scatter(name, sizes, peak, "lines+markers", text=cases, line={"color": INK})]
     if not report.is_fake:
-        achieved = [
-            cell.roofline_share and cell.roofline_share * y for cell, y in zip(cells, limit)
-        ]
-        marker = {"color": _SERIES[0], "size": 9}
-        traces.append(
-            common | {"y": achieved, "name": "candidate", "mode": "markers", "marker": marker}
-        )
-    return styled(
-        "Roofline: the lower of this device's bandwidth and compute",
-        traces,
-        titled("bytes moved by a call", type="log", exponentformat="SI", dtick=1),
-        titled("GB/s", rangemode="tozero"),
-        height=230,
-        showlegend=True,
-    )
+        achieved = [m.roofline_share and m.roofline_share * y for m, y in zip(bounded, peak)]
+        style = marker(_SERIES[0], "circle", 9)
+        traces.append(scatter("candidate", sizes, achieved, "markers", text=cases, marker=style))
+    x = titled("bytes moved per call", type="log", exponentformat="SI", dtick=1)
+    title = "Roofline: the limit that this device's bandwidth and compute set"
+    return styled(title, traces, x, titled("GB/s", rangemode="tozero"), height=230)
 
 
 def time_by_size(report: BenchData, dtype: str | None = None) -> Figure:
@@ -234,48 +188,28 @@ def time_by_size(report: BenchData, dtype: str | None = None) -> Figure:
     dtype = dtype or report.cells[0].case.dtype
     # The candidate goes last, so that each peer has the colour that it has in `speedups`.
     curves = dict(sorted(report.curves(dtype).items(), key=lambda c: c[0] == report.candidate))
-    traces = [
-        {
-            "type": "scatter",
-            "mode": "lines+markers",
-            "name": escape(name),
-            "x": list(curve),
-            "y": [timing.median for timing in curve.values()],
-            "marker": {"color": colour, "symbol": symbol, "size": 7},
-        }
-        for (name, curve), colour, symbol in zip(curves.items(), cycle(_SERIES), cycle(_SYMBOLS))
-    ]
-    bands, words = [], []
-    for place, each in enumerate(c for c in report.crossovers() if c.dtype == dtype):
+    traces, bands, words = [], [], []
+    for (name, curve), style in zip(curves.items(), cycle(zip(_SERIES, _SYMBOLS))):
+        y = (timing.median for timing in curve.values())
+        traces.append(scatter(escape(name), curve, y, "lines+markers", marker=marker(*style, 7)))
+    for row, each in enumerate(c for c in report.crossovers() if c.dtype == dtype):
         band = {"type": "rect", "x0": each.below, "x1": each.above, "yref": "paper", "y0": 0}
-        bands.append(band | {"y1": 1, "fillcolor": _RULE, "opacity": 0.5, "line": {"width": 0}})
-        words.append(
-            {
-                "text": escape(f"{each.faster_above} overtakes {each.faster_below}"),
-                "x": math.log10(each.below * each.above) / 2,
-                "yref": "paper",
-                "y": 1 - 0.08 * place,
-                "showarrow": False,
-            }
-        )
+        bands.append(band | {"y1": 1, "fillcolor": _GRID, "opacity": 0.5, "line": {"width": 0}})
+        text = escape(f"{each.faster_above} overtakes {each.faster_below}")
+        at = {"x": math.log10(each.below * each.above) / 2, "y": 1 - 0.08 * row, "yref": "paper"}
+        words.append({"text": text, "showarrow": False, **at})
     sizes = sorted({size for curve in curves.values() for size in curve})
-    ticks = {"tickvals": sizes, "ticktext": list(map(size_in_words, sizes))}
     times = [digit * 10.0**power for power in range(-7, 2) for digit in (1, 3)]
-    failing = "" if report.check.passed else ", of a kernel that FAILS"
-    return styled(
-        f"Time against size, in {dtype}, on {report.ran_on}{failing}",
-        traces,
-        titled("each rank's input", type="log", **ticks),
-        titled("time for a call", type="log", tickvals=times, ticktext=[*map(duration, times)]),
-        shapes=bands,
-        annotations=words,
-        showlegend=True,
-        height=340,
+    axes = (
+        titled("input per rank", type="log", tickvals=sizes, ticktext=[*map(size_in_words, sizes)]),
+        titled("time per call", type="log", tickvals=times, ticktext=[*map(duration, times)]),
     )
+    title = f"Time against size, in {dtype}, on {report.ran_on}{_failing(report)}"
+    return styled(title, traces, *axes, shapes=bands, annotations=words, height=340)
 
 
 def of_bench(report: BenchData) -> list[Figure]:
-    if not any(cell.candidate for cell in report.cells):
+    if not any(each.candidate for each in report.cells):
         return []
     if report.check.world_size:
         return [time_by_size(report), speedups(report)]

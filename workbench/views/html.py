@@ -4,11 +4,15 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from workbench.core.reports.bench import BenchData
-from workbench.core.reports.check import CheckData, rounded
+from workbench.core.reports.check import CheckData
 from workbench.core.reports.diff import Diff
-from workbench.views import bench_summary, check_summary
-from workbench.views.badges import badge, qualified
+from workbench.core.reports.model import ModelData
+from workbench.views import bench_summary, check_summary, diff_summary, model_summary
+from workbench.views.check_summary import Section, qualified, status_label
 
+# Blue, vermilion, grey and ochre, each shown with its word too, for colour-blind readers.
+COLOURS = {"passed": "#0072b2", "failed": "#c84a00", "could_not_run": "#6b6b6b"}
+_PARTIAL_COLOUR = "#7d6608"
 _MONO = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
 _CELL = "padding:1px 12px 1px 0;vertical-align:top;background:none"
 _DIM = "color:var(--jp-ui-font-color2,#666)"
@@ -25,9 +29,9 @@ def panel(*parts: str) -> str:
 
 
 def banner(status: str, words: str, label: str = "", is_partial: bool = False) -> str:
-    usual, colour = badge(status, is_partial)
+    colour = _PARTIAL_COLOUR if is_partial and status == "passed" else COLOURS[status]
     style = f"background:{colour};color:white;padding:2px 8px;border-radius:3px"
-    label = label or usual
+    label = label or status_label(status, is_partial)
     return f'<div style="margin:4px 0"><b style="{style}">{text(label)}</b> {text(words)}</div>'
 
 
@@ -42,6 +46,10 @@ def folded(title: str, body: str) -> str:
 
 def remarks(lines: Iterable[str]) -> str:
     return "".join(f'<div style="{_DIM}">{text(line)}</div>' for line in lines)
+
+
+def note(words: str) -> str:
+    return panel(remarks([words]))
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -67,35 +75,44 @@ def check_html(report: CheckData) -> str:
     return panel(check_banner(report), check_details(report))
 
 
-def section_body(section: check_summary.Section) -> str:
-    if section.is_code:
-        return code("\n".join(section.lines))
-    return "<br>".join(map(text, section.lines))
-
-
-def check_details(report: CheckData, with_ir: bool = True) -> str:
-    rows = []
-    for section in check_summary.sections(report):
-        body = section_body(section)
-        if section.title == "Test" and report.failure:
-            body = folded("a pytest test that shows it", code(report.failure.test))
-        rows.append((section.title, body))
-    if report.printed:
-        rows.append(("Printed", folded("what the candidate printed", code(report.printed))))
-    if with_ir and report.observations.kernels:
-        rows.append(("IR", folded("what the compiler generated", ir_html(report))))
-    return titled_rows(rows)
-
-
-def titled_rows(rows: Iterable[tuple[str, str]]) -> str:
-    """Each is our own title, and HTML."""
+def _details(sections: Iterable[Section], folds: dict[str, str]) -> str:
+    """`folds` are HTML, by title. One takes the place of the section that has its title."""
+    rows = {
+        title: code("\n".join(lines)) if is_code else "<br>".join(map(text, lines))
+        for title, lines, is_code in sections
+    }
     cell = f"{_CELL};text-align:left;max-width:none"
     body = "".join(
         f'<tr style="background:none"><td style="{cell};{_DIM};white-space:nowrap">{title}</td>'
         f'<td style="{cell}">{content}</td></tr>'
-        for title, content in rows
+        for title, content in (rows | folds).items()
     )
     return f'<table style="margin:0;font-size:13px;table-layout:auto">{body}</table>'
+
+
+def check_details(report: CheckData, with_ir: bool = True) -> str:
+    folds = {}
+    if report.failure and report.failure.test:
+        folds["Test"] = folded("a pytest test that reproduces it", code(report.failure.test))
+    if report.printed:
+        folds["Printed"] = folded("what the candidate printed", code(report.printed))
+    if with_ir and report.observations.kernels:
+        folds["IR"] = folded("what the compiler generated", _ir(report))
+    return _details(check_summary.sections(report), folds)
+
+
+def model_banner(report: ModelData) -> str:
+    return banner(report.status, model_summary.headline(report))
+
+
+def model_html(report: ModelData) -> str:
+    return panel(model_banner(report), model_details(report))
+
+
+def model_details(report: ModelData) -> str:
+    layers = table(model_summary.layer_table(report))
+    folds = {"Layers": folded("each layer's own error, and the drift so far", layers)}
+    return _details(model_summary.sections(report), folds if report.layers else {})
 
 
 def unfinished_banner(words: str) -> str:
@@ -108,23 +125,12 @@ def bench_html(report: BenchData, is_unfinished: bool = False) -> str:
     if report.passed and (is_unfinished or len(report.cells) < report.planned):
         subject = check_summary.subject_of(report.check)
         top = unfinished_banner(f"{subject}: some peers or inputs have not been timed")
-    return panel(
-        top,
-        table(bench_summary.table(report)),
-        remarks(bench_summary.notes(report)),
-    )
+    return panel(top, table(bench_summary.table(report)), remarks(bench_summary.notes(report)))
 
 
 def diff_html(diff: Diff) -> str:
-    if diff.problem:
-        return panel(remarks([f"No values to compare on {diff.case}:"]), code(diff.problem))
-    if not diff.worst:
-        return panel(remarks([f"On {diff.case}, {diff.output} equals {diff.against} everywhere."]))
-    rows = [["worst elements", "candidate", diff.against, "reference", "normalized error"]]
-    for each in diff.worst:
-        numbers = (f"{number:.7g}" for number in (each.value, each.expected, each.reference))
-        rows.append([f"{diff.output}{each.index}", *numbers, rounded(each.error)])
-    return panel(table(rows), remarks([f"The tolerance is {diff.allowed:.3g} on {diff.case}."]))
+    headline = remarks([diff_summary.headline(diff)])
+    return panel(table(diff_summary.table(diff)), headline, code(diff.problem))
 
 
 def resources_html(report: CheckData) -> str:
@@ -137,10 +143,10 @@ def resources_html(report: CheckData) -> str:
     if not kernels:
         return ""
     rest = folded(f"{len(rows) - 6} more variants", table(rows[:1] + rows[6:])) if rows[6:] else ""
-    return panel(table(rows[:6]), rest, ir_html(report))
+    return panel(table(rows[:6]), rest, _ir(report))
 
 
-def ir_html(report: CheckData) -> str:
+def _ir(report: CheckData) -> str:
     return "".join(
         folded(f"{stage} of {kernel.name} {kernel.variant}", code(source))
         for kernel in report.observations.kernels
@@ -150,13 +156,11 @@ def ir_html(report: CheckData) -> str:
 
 def profile_html(report: BenchData) -> str:
     """Of the largest input that was timed."""
-    cell = max((cell for cell in report.cells if cell.profile), key=lambda c: c.bytes, default=None)
-    if cell is None:
+    if not (profiled := [each for each in report.cells if each.profile]):
         return ""
-    rows = [["what ran, under the profiler", "calls", "time"]]
-    rows += [
-        [step.name[:80], str(step.calls), bench_summary.duration(step.seconds)]
-        for step in cell.profile
-    ]
-    peak = f"On {cell.case}, a call's tensors peak at {cell.peak_bytes:,} bytes, with its output."
-    return panel(remarks([peak]), table(rows))
+    largest = max(profiled, key=lambda each: each.bytes)
+    rows = [["profiled op or kernel", "calls", "time"]]
+    for step in largest.profile:
+        rows.append([step.name[:80], str(step.calls), bench_summary.duration(step.seconds)])
+    peak = f"Peak memory of one call, with its output: {largest.peak_bytes:,} bytes"
+    return panel(remarks([f"{peak}, on {largest.case}."]), table(rows))

@@ -10,11 +10,11 @@ from workbench.views.check_summary import Section, counted, kernels_that_ran
 _MOST_LISTED = 5
 
 
-def _nearness(result: LayerResult) -> float:
+def _share_of_tolerance(result: LayerResult) -> float:
     return (result.error or 0) / (result.allowed or 1)
 
 
-def _culprits(report: ModelData) -> str:
+def _at_fault(report: ModelData) -> str:
     ops = " and ".join(dict.fromkeys(op for _, op in report.at_fault))
     first, others = report.at_fault[0][0], len(report.at_fault) - 1
     return f"{ops} in {first}" + (f" and {counted(others, 'other layer')}" if others else "")
@@ -27,10 +27,10 @@ def headline(report: ModelData) -> str:
         kernels = kernels_that_ran(report.target, report.observations)
         return f"{subject}: {counted(ran, 'swapped layer')}" + (kernels and f"; {kernels}")
     if report.at_fault:
-        return f"{subject}: {_culprits(report)}"
+        return f"{subject}: {_at_fault(report)}"
     if report.never_ran:
         return f"{subject}: {', '.join(report.never_ran)} never ran"
-    words = report.failure or report.reason or "the output drifts past the model's own noise"
+    words = report.failure or report.reason or "the output differs by more than rounding noise"
     return f"{subject}: {words.splitlines()[0]}"
 
 
@@ -41,8 +41,8 @@ def _calls(report: ModelData) -> list[str]:
     lines = []
     for op, results in by_op.items():
         calls = sum((Counter(result.calls) for result in results), Counter[str]())
-        ran = ", ".join(f"{count:,} by {name}" for name, count in calls.items()) or "no call"
-        worst = max(results, key=_nearness)
+        ran = ", ".join(f"{count:,} by {name}" for name, count in calls.items()) or "no calls"
+        worst = max(results, key=_share_of_tolerance)
         if worst.error is not None and worst.allowed:
             error, allowed = rounded(worst.error), rounded(worst.allowed)
             ran += f"; worst normalized error {error} (tolerance {allowed})"
@@ -60,13 +60,13 @@ def _output(report: ModelData) -> list[str]:
     if not (report.output and report.noise):
         return []
     ours, noise = report.output, report.noise
-    verdict = "within" if report.output_passed else "past"
+    verdict = "within" if report.output_passed else "outside"
     return [
         f"{verdict} the model's own rounding noise, over {counted(report.positions, 'position')}",
-        f"KL {ours.kl:.2g}, where {KL_MARGIN * noise.kl:.2g} passes; "
-        f"logits drift by {ours.drift:.2g}, where {DRIFT_MARGIN * noise.drift:.2g} passes",
-        f"the top token agrees at {ours.top_1:.0%} and the top {TOP_K} at {ours.top_k:.0%}; "
-        f"with noise alone, at {noise.top_1:.0%} and {noise.top_k:.0%}",
+        f"KL divergence {ours.kl:.2g} (tolerance {KL_MARGIN * noise.kl:.2g}); relative error of "
+        f"the logits {ours.drift:.2g} (tolerance {DRIFT_MARGIN * noise.drift:.2g})",
+        f"top-1 agreement {ours.top_1:.0%}, top-{TOP_K} {ours.top_k:.0%} "
+        f"(with rounding noise alone, {noise.top_1:.0%} and {noise.top_k:.0%})",
     ]
 
 
@@ -75,9 +75,9 @@ def _text(report: ModelData) -> list[str]:
         return []
     if (at := report.first_difference) is None:
         return [f"the same {counted(len(report.after.tokens), 'token')}: {report.after.text!r}"]
-    note = ", as rounding alone can make it" if report.passed else ""
+    note = ", which rounding alone can cause" if report.passed else ""
     return [
-        f"differs from new token {at + 1}{note}",
+        f"differs from generated token {at + 1} on{note}",
         f"before: {report.before.text!r}",
         f"after:  {report.after.text!r}",
     ]
@@ -88,21 +88,19 @@ def _speed(report: ModelData) -> list[str]:
     if not (before and after):
         return []
     if before.is_noisy or after.is_noisy:
-        return ["too noisy to call; time it again when the machine is idle"]
+        return ["too noisy to compare; time it again when the machine is idle"]
     if not (ratio := report.speedup):
         return []
-    trips = ", with each swapped call's trip to the device" * (report.target != "cpu")
+    copies = ", including copies to and from the device" * (report.target != "cpu")
     is_tie = abs(ratio - 1) <= max(LEAST_NOISE, before.spread + after.spread)
     lines = [
-        f"{before.tokens_per_second:.1f} tokens a second before, and {after.tokens_per_second:.1f} "
-        f"after ({'a tie' if is_tie else f'{ratio:.2f}x'}){trips}"
+        f"{before.tokens_per_second:.1f} tokens/s before, and {after.tokens_per_second:.1f} "
+        f"after ({'a tie' if is_tie else f'{ratio:.2f}x'}){copies}"
     ]
     if shares := report.time_shares:
         shares = shares | {"all else": 1 - sum(shares.values())}
-        lines.append(
-            "of an unfused eager step: "
-            + ", ".join(f"{op} {share:.0%}" for op, share in shares.items())
-        )
+        listed = ", ".join(f"{op} {share:.0%}" for op, share in shares.items())
+        lines.append(f"share of an unfused eager step: {listed}")
     return lines
 
 
@@ -121,7 +119,7 @@ def _bisection(report: ModelData) -> list[str]:
         f"{'pass' if s.passed else 'FAIL'}  KL {s.kl:<8.2g} {s.swapped}" for s in report.bisection
     ]
     if report.bisection and report.bisection[0].passed and report.compiled:
-        lines.append("it passes in eager mode, so the fault comes with torch.compile")
+        lines.append("it passes in eager mode, so the fault appears only under torch.compile")
     return lines
 
 
@@ -136,20 +134,19 @@ def sections(report: ModelData) -> list[Section]:
         Section("Bisection", _bisection(report), is_code=True),
         Section("Text", _text(report)),
         Section("Speed", _speed(report)),
-        Section("As you set", report.observations.attributes),
-        Section("Left", _left(report)),
+        Section("Overrides", report.observations.attributes),
+        Section("Unpatched", _left(report)),
         Section("Ran on", [f"{report.ran_on}; {report.dtype}{cast}"] * bool(report.ran_on)),
     ]
     return [section for section in found if section.lines]
 
 
 def layer_table(report: ModelData) -> list[list[str]]:
-    rows = [["layer", "op", "calls", "own error", "allowed", "drift so far"]]
+    rows = [["layer", "op", "calls", "normalized error", "tolerance", "drift so far"]]
     for result in report.layers:
         calls = ", ".join(f"{count} {name}" for name, count in result.calls.items())
         errors = ("" if each is None else rounded(each) for each in (result.error, result.allowed))
         drift = "" if result.drift is None else f"{result.drift:.2g}"
-        rows.append(
-            [result.layer + " (fails)" * bool(result.fault), result.op, calls, *errors, drift]
-        )
+        name = result.layer + " (fails)" * bool(result.fault)
+        rows.append([name, result.op, calls, *errors, drift])
     return rows

@@ -12,7 +12,7 @@ from workbench.core.reports.bench import BenchData
 from workbench.core.reports.check import CheckData
 from workbench.core.reports.diff import Diff
 from workbench.core.reports.model import ModelData
-from workbench.views import figures, html, model_figures, model_html
+from workbench.views import figures, html, model_figures
 
 Shown = CheckData | BenchData | Diff | ModelData
 
@@ -25,7 +25,7 @@ def _parts(report: Shown, is_timing_unfinished: bool) -> Iterator[str | figures.
         yield html.bench_html(report, is_timing_unfinished)
         yield from figures.of_bench(report)
     elif isinstance(report, ModelData):
-        yield model_html.model_html(report)
+        yield html.model_html(report)
         yield from model_figures.of_model(report)
     else:
         yield html.diff_html(report)
@@ -41,9 +41,8 @@ def save_html(
     """Save reports and diffs as one page, with the kernel's `source` if given."""
     body, has_plotly = [], False
     if is_timing_unfinished:
-        body.append(
-            html.panel(html.unfinished_banner("This page was saved before the timing ended."))
-        )
+        warning = html.unfinished_banner("This page was saved before the timing ended.")
+        body.append(html.panel(warning))
     given = [report for report in reports if report is not None]
     for part in (part for report in given for part in _parts(report, is_timing_unfinished)):
         if isinstance(part, dict):

@@ -1,27 +1,30 @@
 """Reports as text, for a terminal."""
 
+from itertools import zip_longest
+
 from workbench.core.case import DTYPES
 from workbench.core.reports.base import Report
 from workbench.core.reports.bench import BenchData
 from workbench.core.reports.check import CheckData
-from workbench.core.reports.coverage import STANDS_IN, CoverageData, Entry
-from workbench.core.reports.doctor import DoctorData
+from workbench.core.reports.diff import Diff
+from workbench.core.reports.installation import STANDS_IN, CoverageData, DoctorData, Entry
 from workbench.core.reports.model import ModelData
-from workbench.core.reports.promotion import PromotionData
-from workbench.core.reports.tune import TuneData
-from workbench.views import bench_summary, check_summary, model_summary
+from workbench.core.reports.shipping import PromotionData, TuneData
+from workbench.core.targets import Target
+from workbench.views import bench_summary, check_summary, diff_summary, model_summary
 from workbench.views.bench_summary import duration, labels
 from workbench.views.check_summary import STATUS_WORDS, Section, counted
 
 _MARKS = {"passed": "ok", "failed": "FAIL", "could_not_run": "?"}
 
 
+def _with_status(report: Report, headline: str, *lines: str) -> str:
+    return "\n  ".join([f"{STATUS_WORDS[report.status]}  {headline}", *lines])
+
+
 def _with_sections(report: Report, headline: str, sections: list[Section]) -> str:
-    lines = [f"{STATUS_WORDS[report.status]}  {headline}"]
-    for section in sections:
-        titles = [section.title, *[""] * len(section.lines)]
-        lines += [f"  {title:<11}{line}".rstrip() for title, line in zip(titles, section.lines)]
-    return "\n".join(lines)
+    rows = (row for each in sections for row in zip_longest([each.title], each.lines, fillvalue=""))
+    return _with_status(report, headline, *(f"{title:<11}{line}".rstrip() for title, line in rows))
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:
@@ -40,10 +43,13 @@ def model_text(report: ModelData) -> str:
 
 
 def bench_text(report: BenchData) -> str:
-    title = f"{STATUS_WORDS[report.status]}  {bench_summary.headline(report)}"
-    return "\n  ".join(
-        [title, *_aligned(bench_summary.table(report)), *bench_summary.notes(report)]
-    )
+    table, notes = _aligned(bench_summary.table(report)), bench_summary.notes(report)
+    return _with_status(report, bench_summary.headline(report), *table, *notes)
+
+
+def diff_text(diff: Diff) -> str:
+    table = _aligned(diff_summary.table(diff))
+    return "\n  ".join([diff_summary.headline(diff), *table, *diff.problem.splitlines()])
 
 
 def _marks(entry: Entry) -> str:
@@ -59,30 +65,29 @@ def coverage_text(report: CoverageData) -> str:
         rows.append([op, *(_marks(entry) for entry in report.results if entry.op == op)])
     gaps = [f"{e.op}, {e.implementation} on {e.target}: {e.gap}" for e in report.results if e.gap]
     dtypes = [name for name in DTYPES if any(name in entry.dtypes for entry in report.results)]
-    key = f"A mark each for {', '.join(dtypes)}; 'reference' is where the reference stands in."
-    title = f"{STATUS_WORDS[report.status]}  {counted(len(gaps), 'gap')}"
-    return "\n  ".join([title, *_aligned(rows), key, *gaps])
+    key = f"One mark each for {', '.join(dtypes)}; 'reference' is a fallback to the reference."
+    return _with_status(report, counted(len(gaps), "gap"), *_aligned(rows), key, *gaps)
 
 
 def tune_text(report: TuneData) -> str:
-    untried = report.planned - len(report.valid_configs) - len(report.dropped)
-    counts = (
-        f"{counted(len(report.valid_configs), 'setting')} passed, {len(report.dropped)} dropped"
-    )
-    counts += f", {untried:,} not tried in the time" if untried else ""
-    rows = [["input", "best setting", "its time", "the slowest"]] if report.winners else []
+    passed, dropped = len(report.valid_configs), len(report.dropped)
+    counts = f"{counted(passed, 'config')} passed, {dropped} dropped"
+    if untried := report.planned - passed - dropped:
+        counts += f", {untried:,} not tried within the budget"
+    rows = [["input", "best config", "its time", "slowest config's"]] if report.winners else []
     names = labels([*(winner.case for winner in report.winners), *report.noisy])
     for label, winner in zip(names, report.winners):
-        setting = " ".join(f"{name}={value}" for name, value in winner.parameters.items())
-        rows.append([label, setting, duration(winner.seconds), duration(winner.slowest_seconds)])
+        config = " ".join(f"{name}={value}" for name, value in winner.parameters.items())
+        rows.append([label, config, duration(winner.seconds), duration(winner.slowest_seconds)])
+    missing = "Left out" if report.winners else "No best config"
     lines = [
         f"{report.candidate} as {report.op} on {report.target}: {counts}",
         *_aligned(rows),
-        *(f"Dropped {setting}: {why}" for setting, why in list(report.dropped.items())[:20]),
+        *(f"Dropped {config}: {why}" for config, why in list(report.dropped.items())[:20]),
         *(f"Too noisy: {label}" for label in names[len(report.winners) :]),
-        f"{'Left out' if report.winners else 'No winners'}: {report.reason}." * bool(report.reason),
+        f"{missing}: {report.reason}." if report.reason else "",
         f"Saved to {report.saved_to}" if report.saved_to else "",
-        "Production takes them once this very source is promoted." * report.awaits_promotion,
+        "Production will use them once this exact source is promoted." * report.awaits_promotion,
     ]
     return "\n  ".join(filter(None, lines))
 
@@ -93,26 +98,27 @@ def promotion_text(promotion: PromotionData) -> str:
     if promotion.reason:
         why = "" if check.passed else f"\n{check_text(check)}"
         return f"REFUSED  {subject}: {promotion.reason}{why}"
-    doubt = ", and never on real hardware" if check.target.startswith("fake") else ""
+    caveat = ", but not on real hardware" * Target(check.target).is_emulated
     title = "PROMOTED" if promotion.is_written else "NOT WRITTEN"
-    lines = [f"{title}  {subject}, checked on {check.target}{doubt}", *promotion.paths]
-    return "\n  ".join([*lines, *_taken(promotion), *promotion.notes])
+    lines = [f"{title}  {subject}, checked on {check.target}{caveat}", *promotion.paths]
+    return "\n  ".join([*lines, *_covered_calls(promotion), *promotion.notes])
 
 
 def _scalar(covered: str | list[float]) -> str:
     return covered if isinstance(covered, str) else " to ".join(map(str, dict.fromkeys(covered)))
 
 
-def _taken(promotion: PromotionData) -> list[str]:
+def _covered_calls(promotion: PromotionData) -> list[str]:
     if not (covered := promotion.covered):
         return []
     shapes = [f"{n}[{', '.join(map(str, axes))}]" for n, axes in covered["shapes"].items()]
     ranks = [f"{n} of rank {', '.join(map(str, each))}" for n, each in covered["ranks"].items()]
-    lines = [f"Production gives it only {'; '.join(shapes or ranks)}"]
+    lines = [f"Production will call it only on {'; '.join(shapes or ranks)}"]
     for scalars in filter(None, covered["scalars"]):
         words = ", ".join(f"{name} {_scalar(each)}" for name, each in scalars.items())
         lines.append(f"  {'or ' * (len(lines) > 1)}with {words}")
-    larger = ", or a chip no older and no smaller" * ("cuda" in promotion.check.target)
+    is_nvidia = Target(promotion.check.target).family == "cuda"
+    larger = ", or a newer chip with at least as much shared memory" * is_nvidia
     return lines + [f"  on {' or '.join(promotion.chips)}{larger}"] * bool(promotion.chips)
 
 

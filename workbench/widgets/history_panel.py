@@ -10,7 +10,7 @@ from ipywidgets import HTML
 from workbench.api.history import Run
 from workbench.core.errors import UsageError
 from workbench.views import html
-from workbench.views.badges import badge
+from workbench.views.check_summary import status_label
 from workbench.widgets.drawings import ListBox
 from workbench.widgets.parts import Panel, row
 
@@ -53,7 +53,7 @@ class HistoryPanel(Panel):
         self.runs.options = [
             (
                 f"{run.id} · {datetime.fromisoformat(run.time).astimezone():%b %d %H:%M} · "
-                f"{run.kind} · {badge(run.status, run.is_partial).label} · {run.summary}",
+                f"{run.kind} · {status_label(run.status, run.is_partial)} · {run.summary}",
                 run.id,
             )
             for run in runs

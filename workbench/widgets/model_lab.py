@@ -16,7 +16,7 @@ from workbench.core.errors import UsageError
 from workbench.core.reports.model import Progress
 from workbench.core.targets import fake_names
 from workbench.jobs import target_choice
-from workbench.views import html, model_figures, model_html, model_summary
+from workbench.views import html, model_figures
 from workbench.widgets.candidate_list import CandidateEntry, Frozen, label_of
 from workbench.widgets.drawings import Connection, Plot, plotly_loader
 from workbench.widgets.lifetime import until_its_cell_runs_again
@@ -24,7 +24,7 @@ from workbench.widgets.live_arguments import Followed
 from workbench.widgets.parts import error_html, labelled, row
 from workbench.widgets.runner import Runner, Task
 from workbench.widgets.state import AUTO
-from workbench.widgets.watcher import Watcher, production, stamps_of, surroundings
+from workbench.widgets.watcher import Watcher, job_environment, production, stamps_of
 
 
 class ModelLab(VBox):
@@ -184,7 +184,7 @@ class ModelLab(VBox):
         read = [*_files_at(arguments["model"]), *_files_at(arguments.get("image"))]
         self._watcher.watch([*read, *(file for each in frozen.values() for file in each.files)])
         keys = [each.key for each in frozen.values()], fingerprint(arguments), stamps_of(read)
-        return frozen, arguments, (keys, surroundings(), production())
+        return frozen, arguments, (keys, job_environment(), production())
 
     def catch_up(self, *_: object) -> None:
         with self._runner.lock:
@@ -202,9 +202,9 @@ class ModelLab(VBox):
         if report is None:
             words = html.banner("could_not_run", self._name, "NO VERDICT")
         else:
-            words = html.banner(report.status, model_summary.headline(report))
+            words = html.model_banner(report)
         self._verdict.value = html.panel(words)
-        self._details.value = "" if report is None else html.panel(model_html.model_details(report))
+        self._details.value = "" if report is None else html.panel(html.model_details(report))
         self._open.layout.display = None if report is not None and report.failing_call else "none"
 
     def _show_error(self, error: Exception) -> None:

@@ -34,7 +34,7 @@ from workbench.widgets.candidate_list import (
 )
 from workbench.widgets.runner import Runner, Task
 from workbench.widgets.state import ALL, State
-from workbench.widgets.watcher import Watcher, production, surroundings
+from workbench.widgets.watcher import Watcher, job_environment, production
 from workbench.workers import pool
 
 _CHECK, _DIFF, _LIST, ACTION, _GRID, _QUICK_TIMING, _TIMING = range(7)
@@ -178,7 +178,7 @@ class Session(State):
         layer, candidate = self._layer.frozen(), self.candidates[self.candidate].frozen()
         against = self.candidates[self.against].frozen() if self.against else Frozen()
         self._watcher.watch([*layer.files, *candidate.files, *against.files])
-        key = (layer.key, candidate.key, surroundings())
+        key = (layer.key, candidate.key, job_environment())
         return _Seen(layer, candidate, against, key, production())
 
     def _forget(self) -> None:
@@ -224,8 +224,8 @@ class Session(State):
 
     def _on_report(self, report: CheckReport) -> None:
         self.report, self.grid = report, tuple(report.results)
-        nearest = report.nearest_its_limit()
-        shown = report.failure.first if report.failure else nearest or next(iter(self.grid), None)
+        worst = report.worst_case()
+        shown = report.failure.first if report.failure else worst or next(iter(self.grid), None)
         self.case = shown and shown.case
         self._follow_up()
         if not self.layer.reference and not self.implementations:

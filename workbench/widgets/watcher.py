@@ -9,14 +9,13 @@ import time
 import weakref
 from collections.abc import Iterable
 from functools import lru_cache
-from importlib.metadata import entry_points
 from pathlib import Path
 
 from IPython.core.getipython import get_ipython
 
 from workbench.candidates import cells
 from workbench.core.errors import UsageError
-from workbench.jobs.promote.destination import destination
+from workbench.jobs.promote.destination import OUR_PACKAGE, destination, published_packages
 from workbench.widgets.cell_runs import follow_cells
 from workbench.workers import environment
 
@@ -38,11 +37,10 @@ def stamps_of(paths: Iterable[str]) -> dict[str, Stamp]:
 
 
 @lru_cache(maxsize=1)
-def _homes(search_path: tuple[tuple[str, Stamp], ...]) -> list[Path]:
+def _kernel_folders(search_path: tuple[tuple[str, Stamp], ...]) -> list[Path]:
     """The argument is the cache's key: reading the entry points opens every installed package."""
     folders = []
-    published = (p.value.partition(":")[0].strip() for p in entry_points(group="layerops.kernels"))
-    for package in (*published, "layerops.promoted"):
+    for package in (*published_packages(), OUR_PACKAGE):
         with contextlib.suppress(UsageError):  # Nothing is promoted into an installed copy.
             folders.append(destination(package).folder)
     return folders
@@ -50,13 +48,13 @@ def _homes(search_path: tuple[tuple[str, Stamp], ...]) -> list[Path]:
 
 def production() -> dict[str, Stamp]:
     """The promoted kernels, manifests and tuning tables, and in a checkout our own kernels."""
-    homes = _homes(tuple((folder, _stamp(folder or ".")) for folder in sys.path))
+    homes = _kernel_folders(tuple((folder, _stamp(folder or ".")) for folder in sys.path))
     paths = [path for home in homes for end in ("json", "py") for path in home.glob(f"*.{end}")]
     paths += (p for h in homes if h.match("layerops/promoted") for p in h.parent.rglob("*.py"))
     return stamps_of(map(str, paths))
 
 
-def surroundings() -> tuple[dict[str, str], str | None]:
+def job_environment() -> tuple[dict[str, str], str | None]:
     """What a job takes from this process, beside its request."""
     return environment.users_variables(), environment.working_folder()
 

@@ -12,7 +12,7 @@ from workbench.core.reports.check import CheckData
 
 LEAST_NOISE = 0.03
 _LEAST_SLOWDOWN = 1.05
-_MOST_DOUBT = 0.25
+_MOST_UNCERTAINTY = 0.25
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,12 @@ class Timing:
     def is_noisy(self) -> bool:
         """By the notch of a box plot, which is about the median's 95% confidence interval."""
         notch = 1.58 * 2 * self.spread / len(self.samples) ** 0.5
-        return self.is_disturbed or notch > _MOST_DOUBT
+        return self.is_disturbed or notch > _MOST_UNCERTAINTY
 
     def speedup_range(self, peer: "Timing") -> tuple[float, float]:
         """The quartiles of the rounds' own ratios."""
-        low, _, high = statistics.quantiles(
-            [p / s for p, s in zip(peer.samples, self.samples)], n=4
-        )
+        ratios = [theirs / ours for theirs, ours in zip(peer.samples, self.samples)]
+        low, _, high = statistics.quantiles(ratios, n=4)
         return low, high
 
     def is_tied_with(self, peer: "Timing") -> bool:
@@ -80,7 +79,7 @@ class Measurement:
     copy: Timing | None = None  # Of as many bytes, into a buffer that exists.
     bound: float | None = None
     fault: str = ""  # What is wrong with the candidate's result, if anything.
-    left_out: dict[str, str] = field(default_factory=dict)  # Who was not timed, and why.
+    left_out: dict[str, str] = field(default_factory=dict)  # What was not timed, and why.
     peak_bytes: int | None = None  # That one call takes from torch, its output included.
     profile: tuple[Step, ...] = ()
     ran_on: str = ""  # With its peers. On a cluster, another measurement may have run elsewhere.
@@ -91,12 +90,12 @@ class Measurement:
 
     @property
     def is_noisy(self) -> bool:
-        """Too noisy to call, so that it has no ratio."""
+        """Too noisy to compare, so it has no speed-up."""
         ours, peer = self.candidate, self.fastest_peer
         if not (ours and peer):
             return bool(ours and ours.is_noisy)
         gap = max(ours.median, peer.median) / min(ours.median, peer.median) - 1
-        is_false_tie = gap > _MOST_DOUBT and ours.is_tied_with(peer)
+        is_false_tie = gap > _MOST_UNCERTAINTY and ours.is_tied_with(peer)
         return ours.is_noisy or not has_a_clear_best(self.peers) or is_false_tie
 
     @property
@@ -118,7 +117,7 @@ class Measurement:
 
     @property
     def is_slowdown(self) -> bool:
-        """Stricter than "slower", since it can stop a merge: so in three rounds of four."""
+        """Stricter than "slower", since it can block a merge: it must hold in 3 rounds of 4."""
         ours, peer = self.candidate, self.fastest_peer
         if not (ours and peer) or self.is_noisy:
             return False
@@ -158,32 +157,22 @@ class BenchData(Report):
 
     @property
     def has_slowed(self) -> bool:
-        return self.against is not None and any(
-            measurement.is_slowdown for measurement in self.cells
-        )
+        return self.against is not None and any(each.is_slowdown for each in self.cells)
 
     @property
     def status(self) -> Status:
-        if (
-            self.check.status == "failed"
-            or any(measurement.fault for measurement in self.cells)
-            or self.has_slowed
-        ):
+        if self.check.failure or any(each.fault for each in self.cells) or self.has_slowed:
             return "failed"
-        is_measured = self.is_fake or any(measurement.candidate for measurement in self.cells)
-        return (
-            "passed" if self.check.passed and is_measured and not self.reason else "could_not_run"
-        )
+        is_measured = self.is_fake or any(each.candidate for each in self.cells)
+        is_complete = self.check.passed and is_measured and not self.reason
+        return "passed" if is_complete else "could_not_run"
 
     @property
     def speedup(self) -> float | None:
-        """The geometric mean over each measurement's fastest peer.
-
-        A failing kernel has none, and nor has a run that was mostly too noisy to call.
-        """
-        speedups = [measurement.speedup for measurement in self.cells if measurement.speedup]
-        is_called = len(speedups) > sum(measurement.is_noisy for measurement in self.cells)
-        return statistics.geometric_mean(speedups) if is_called and self.passed else None
+        """The geometric mean over the fastest peers. None if it fails, or was mostly too noisy."""
+        speedups = [each.speedup for each in self.cells if each.speedup]
+        is_reliable = len(speedups) > sum(each.is_noisy for each in self.cells)
+        return statistics.geometric_mean(speedups) if is_reliable and self.passed else None
 
     def curves(self, dtype: str) -> dict[str, dict[int, Timing]]:
         """For the candidate and each peer, its timing at each size in bytes."""
@@ -196,7 +185,7 @@ class BenchData(Report):
         return found
 
     def crossovers(self) -> list[Crossover]:
-        """Sizes with a tie, or too noisy to call, are passed over: noise crosses nothing."""
+        """Sizes with a tie or with noisy timings are skipped."""
         found = []
         for dtype in dict.fromkeys(measurement.case.dtype for measurement in self.cells):
             for (one, ours), (other, theirs) in combinations(self.curves(dtype).items(), 2):

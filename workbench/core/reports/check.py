@@ -17,7 +17,7 @@ def rounded(error: float) -> str:
 
 @dataclass(frozen=True)
 class CaseResult:
-    """`error` and `allowed` are normalized errors, for the output nearest its limit."""
+    """`error` and `allowed` are normalized errors, for the output closest to its tolerance."""
 
     case: Case
     status: Literal["passed", "failed", "skipped"]
@@ -27,7 +27,7 @@ class CaseResult:
     error: float | None = None
     allowed: float | None = None
     elements: int = 0
-    identical: int = 0  # Elements with the reference's very bits.
+    identical: int = 0  # Elements that equal the reference's bit for bit.
     program: tuple[int, ...] | None = None
 
 
@@ -117,11 +117,11 @@ class CheckData(Report):
 
     @property
     def identical_share(self) -> float | None:
-        """Of the elements judged, the share that match the reference bit for bit."""
+        """Of the elements compared, the share that match the reference bit for bit."""
         elements = sum(result.elements for result in self.results)
         return sum(result.identical for result in self.results) / elements if elements else None
 
-    def nearest_its_limit(self) -> CaseResult | None:
+    def worst_case(self) -> CaseResult | None:
         measured = (result for result in self.results if result.allowed)
         return max(measured, key=lambda r: (r.error or 0) / (r.allowed or 1), default=None)
 

@@ -29,7 +29,7 @@ class Element:
 
 @dataclass(eq=False)
 class Diff:
-    """One output, seen as rows. Each cell of a grid stands for a block, by its worst element."""
+    """One output, seen as rows. Each point of a grid is the worst element of a block."""
 
     case: Case
     problem: str = ""  # Why there is nothing to show.

@@ -20,7 +20,7 @@ class Progress(NamedTuple):
 
 @dataclass
 class LayerResult:
-    """One op in one layer. `error` and `allowed` are normalized, of the call nearest its limit."""
+    """One op in one layer. `error` and `allowed` are normalized errors, of its worst call."""
 
     layer: str
     op: str
@@ -33,7 +33,7 @@ class LayerResult:
 
 @dataclass(frozen=True)
 class Drift:
-    """At a block's output: each token's distance from the unpatched model's, over its length."""
+    """At a block's output: each token's relative L2 error against the unpatched model."""
 
     block: str
     tokens: list[float]
@@ -61,12 +61,12 @@ class Distance:
 class Generation:
     tokens: list[int]
     text: str
-    tokens_per_second: float | None = None  # None too if it was too noisy to call.
+    tokens_per_second: float | None = None  # None too if it was too noisy to compare.
     spread: float = 0.0  # Of the steps' times, as a share of their median.
     is_noisy: bool = False
 
     def confirmed_by(self, again: "Generation") -> "Generation":
-        """With the doubt that a second timing of the same thing casts on it."""
+        """With the uncertainty that a second timing of the same thing shows."""
         rates = self.tokens_per_second, again.tokens_per_second
         if rates[0] and rates[1] and (change := abs(rates[1] / rates[0] - 1)) <= _MOST_CHANGE:
             return replace(self, spread=max(self.spread, change))
@@ -122,7 +122,7 @@ class ModelData(Report):
 
     @property
     def speedup(self) -> float | None:
-        """Of decoding. None if it was not timed, or was too noisy to call."""
+        """Of decoding. None if it was not timed, or was too noisy to compare."""
         before, after = (each and each.tokens_per_second for each in (self.before, self.after))
         return after / before if before and after else None
 

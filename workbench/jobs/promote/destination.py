@@ -15,8 +15,9 @@ from typing import Any
 
 from workbench.core.errors import UsageError
 
-MANIFEST_FORMAT = 2  # `layerops.dispatch.documents` reads manifests and tuning tables.
-_OURS = "layerops.promoted"
+# What we write. The reader, `layerops.dispatch.documents`, cannot be imported without torch.
+FORMATS = {"kernel": 2, "tuning": 1}
+OUR_PACKAGE = "layerops.promoted"
 _HOW = (
     "publish a package of yours in its pyproject.toml, under "
     '[project.entry-points."layerops.kernels"], and install it with `pip install -e`'
@@ -76,14 +77,18 @@ def _folder(package: str) -> Path | None:
     return next((folder for folder in folders if folder.is_dir()), None)
 
 
+def published_packages() -> list[str]:
+    points = entry_points(group="layerops.kernels")
+    return sorted({point.value.partition(":")[0].strip() for point in points})
+
+
 def destination(into: str | None = None) -> Destination:
     """The package named; else the user's, if they publish one; else ours, in a checkout."""
-    points = entry_points(group="layerops.kernels")
-    published = sorted({point.value.partition(":")[0].strip() for point in points})
+    published = published_packages()
     if into is None and len(published) > 1:
         raise UsageError(f"say which package to write to: into= one of {', '.join(published)}")
-    package = into or next(iter(published), _OURS)
-    if package not in (*published, _OURS) or not (folder := _folder(package)):
+    package = into or next(iter(published), OUR_PACKAGE)
+    if package not in (*published, OUR_PACKAGE) or not (folder := _folder(package)):
         raise UsageError(f"production would not find kernels in {package!r}; {_HOW}")
     if {"site-packages", "dist-packages"} & set(folder.parts):
         raise UsageError(f"{package} is an installed copy, which the next install erases; {_HOW}")

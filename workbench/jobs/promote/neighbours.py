@@ -6,31 +6,27 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
-from workbench.core.errors import UsageError
-from workbench.jobs.promote.destination import MANIFEST_FORMAT, Destination, as_json
+from workbench.core.files import require_format
+from workbench.core.targets import Target
+from workbench.jobs.promote.destination import FORMATS, Destination, as_json
 
 _SAME_CHECK = ("digest", "reference_digest", "call", "dtypes", "covered")
 
 
-def family_of(target: str) -> str:
-    return target.removeprefix("fake:").partition(":")[0]
-
-
 class Neighbours:
-    """Of a new manifest. Format 1 had one name for NVIDIA's and AMD's, which now have one each."""
+    """The files beside a new manifest. In format 1, NVIDIA's and AMD's manifests shared a name."""
 
     def __init__(self, home: Destination, manifest: dict[str, Any]) -> None:
         self.home, self.manifest = home, manifest
         self.path = self._path(manifest)
         found = home.documents(manifest["op"], "kernel")
-        if isinstance(at := found.get(self.path, {}).get("format"), int) and at > MANIFEST_FORMAT:
-            raise UsageError(f"{self.path} needs a newer kernel-workbench; upgrade it")
+        require_format(self.path, found.get(self.path, {}).get("format"), FORMATS["kernel"])
         found = {path: each for path, each in found.items() if "checked_on" in each}
         self._replaced = {p: each for p, each in found.items() if self._path(each) == self.path}
         self._others = {p: each for p, each in found.items() if p not in self._replaced}
 
     def _path(self, manifest: dict[str, Any]) -> Path:
-        family = family_of(str(manifest["checked_on"]))
+        family = Target(str(manifest["checked_on"])).family
         return self.home.folder / f"{self.manifest['op']}.{family}.kernel.json"
 
     def chips(self) -> list[dict[str, Any]]:
@@ -76,7 +72,7 @@ class Neighbours:
         if others and (name, manifest["digest"]) not in tuned.values():
             yield (
                 f"This source runs untuned: the tuning in {', '.join(others)} is for other "
-                "source. Tune it again, and save the winners."
+                "source. Tune it again, and save the best configs."
             )
         chips = [chip["name"] for chip in self.chips()]
         for each in self._replaced.values():
@@ -85,7 +81,7 @@ class Neighbours:
             if chips and "chips" not in each and each["checked_on"] != manifest["checked_on"]:
                 lost = [each["checked_on"]]
             if lost:
-                yield f"It replaces a kernel that was checked on {', '.join(lost)}, and it was not."
+                yield f"The kernel that it replaces was checked on {', '.join(lost)}; this was not."
         for path, other in self._others.items():
             if self._reference_digest(other) != manifest.get("reference_digest"):
                 yield (

@@ -7,7 +7,7 @@ from layerops.dispatch.hardware import hardware_name
 from layerops.dispatch.tuning_tables import float_dtypes, sizes_of
 from workbench.core.case import Case
 from workbench.core.reports.bench import has_a_clear_best
-from workbench.core.reports.tune import Winner
+from workbench.core.reports.shipping import Winner
 from workbench.devices.device import Device
 from workbench.jobs.bench.loop import NOT_TIMED, Bench
 from workbench.jobs.requests import SweepRequest

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core.errors import UsageError
-from workbench.core.files import write_atomically
-from workbench.jobs.promote.destination import Destination, as_json, read_json
+from workbench.core.files import require_format, write_atomically
+from workbench.jobs.promote.destination import FORMATS, Destination, as_json, read_json
 
-_FORMAT = 1
 _KEYS = ("hardware", "dtypes", "sizes")
 
 
@@ -16,8 +15,7 @@ def _stored(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     table = read_json(path)
-    if isinstance(version := table.get("format"), int) and version > _FORMAT:
-        raise UsageError(f"{path} needs a newer kernel-workbench; upgrade it")
+    require_format(path, table.get("format"), FORMATS["tuning"])
     winners = table.get("winners")
     if not isinstance(winners, list) or not all(
         isinstance(winner, dict) and winner.keys() >= {*_KEYS, "parameters"} for winner in winners
@@ -29,7 +27,7 @@ def _stored(path: Path) -> dict[str, Any] | None:
 def add_winners(
     home: Destination, op: str, kernel: str, digest: str, winners: Iterable[dict[str, Any]]
 ) -> Path:
-    table = {"format": _FORMAT, "op": op, "kernel": kernel, "digest": digest}
+    table = {"format": FORMATS["tuning"], "op": op, "kernel": kernel, "digest": digest}
     first, own = (home.folder / f"{op}.{kernel}{n}.tuning.json" for n in ("", f".{digest[:12]}"))
     with home.locked():
         path, stored = own, _stored(own)

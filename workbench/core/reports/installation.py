@@ -1,4 +1,4 @@
-"""Which implementations of which ops pass, as plain data."""
+"""What works in this installation, as plain data: for `doctor`, and for `coverage`."""
 
 from dataclasses import dataclass, field
 
@@ -26,3 +26,21 @@ class CoverageData(Report):
         if any(entry.gap for entry in self.results):
             return "failed"
         return "passed" if self.results else "could_not_run"
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    name: str
+    found: str
+    fix: str = ""
+    is_fatal: bool = False
+
+
+@dataclass(repr=False)
+class DoctorData(Report):
+    findings: list[Finding]
+
+    @property
+    def status(self) -> Status:
+        return "failed" if any(each.is_fatal for each in self.findings) else "passed"

@@ -1,10 +1,11 @@
-"""What a sweep of a kernel's settings found, as plain data."""
+"""What `tune` found and what `promote` would write, as plain data."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.core.case import Case
 from workbench.core.reports.base import Report, Status
+from workbench.core.reports.check import CheckData
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Winner:
     hardware: str
     dtypes: list[str]
     sizes: tuple[int, ...]
-    is_noisy: bool = False  # The timings were too noisy to call, so it has won nothing.
+    is_noisy: bool = False  # The timings were too noisy to compare, so it is not saved.
 
 
 @dataclass(repr=False)
@@ -27,7 +28,7 @@ class TuneData(Report):
     digest: str
     planned: int
     valid_configs: list[dict[str, Any]] = field(default_factory=list)
-    dropped: dict[str, str] = field(default_factory=dict)  # A setting, and how it fails.
+    dropped: dict[str, str] = field(default_factory=dict)  # A config, and how it fails.
     winners: list[Winner] = field(default_factory=list)
     reason: str = ""
     saved_to: str = ""
@@ -37,3 +38,19 @@ class TuneData(Report):
     @property
     def status(self) -> Status:
         return "passed" if self.winners else "could_not_run" if self.valid_configs else "failed"
+
+
+@dataclass(repr=False)
+class PromotionData(Report):
+    check: CheckData
+    diff: str = ""
+    paths: list[str] = field(default_factory=list)
+    reason: str = ""
+    is_written: bool = False
+    notes: list[str] = field(default_factory=list)  # What production loses by it.
+    covered: dict[str, Any] = field(default_factory=dict)  # The calls that the kernel will get.
+    chips: list[str] = field(default_factory=list)
+
+    @property
+    def status(self) -> Status:
+        return "passed" if self.is_written else "failed" if self.check.failure else "could_not_run"
