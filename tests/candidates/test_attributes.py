@@ -149,3 +149,12 @@ def test_a_change_to_a_notebooks_class_reaches_the_worker(change, names):
         assert (report.status, report.observations.attributes) == ("failed", names)
     finally:
         shell.reset()
+
+
+def test_a_setting_counts_when_the_modules_folder_is_inside_another_on_the_path(
+    helper, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path.parent)  # As a project's root is, beside its `src`.
+    helper.SLOPE = 2.0
+    report = check(by_source)
+    assert (report.status, report.observations.attributes) == ("failed", ["helper.SLOPE"])

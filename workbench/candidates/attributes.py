@@ -24,8 +24,8 @@ from workbench.candidates.snapshot import Attribute, Snapshot
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 Namespace = dict[str, Any]
 
-# By file: its module's spec, which a reload replaces, and its text when we first met that spec.
-_first_seen: dict[str, tuple[Any, str]] = {}
+# By module: its spec, which a reload replaces, and its file's text when we first met that spec.
+_first_seen: dict[tuple[str, str], tuple[Any, str]] = {}
 
 
 def _reachable(text: str, modules: Iterable[str]) -> set[str]:
@@ -87,16 +87,18 @@ def with_attributes(
     `own` is the namespace of its source, of which the classes may have been changed too.
     """
     paths = replace(snapshot, files=dict(imported), path=None).module_paths()
-    loaded = {path: sys.modules.get(name) for name, path in paths.items()}
-    modules = {path: m for path, m in loaded.items() if m and vars(m).get("__file__") == path}
+    # A file has a name for each folder on the path that holds it, and any may have been imported.
+    loaded = ((path, sys.modules.get(name)) for name, path in paths.items())
+    modules = [(path, m) for path, m in loaded if m and vars(m).get("__file__") == path]
     names = _reachable(code, imported.values() if modules else ())
     defined = re.findall(r"^class (\w+)", snapshot.source or "", re.MULTILINE)
     classes = {name: own[name] for name in defined if name in own} if own else {}
     attributes, edited = [*_pickled("", _settings(classes, own or {}, names))], []
-    for path, module in modules.items():
-        if path not in _first_seen or _first_seen[path][0] is not module.__spec__:
-            _first_seen[path] = module.__spec__, imported[path]
-        if (text := _first_seen[path][1]) != imported[path]:
+    for path, module in modules:
+        key = module.__name__, path
+        if key not in _first_seen or _first_seen[key][0] is not module.__spec__:
+            _first_seen[key] = module.__spec__, imported[path]
+        if (text := _first_seen[key][1]) != imported[path]:
             edited.append((path, text))
         attributes += _pickled(module.__name__, _settings(vars(module), vars(module), names))
     return replace(snapshot, attributes=tuple(attributes), as_imported=tuple(edited))
