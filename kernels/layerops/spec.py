@@ -10,7 +10,7 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def upcast(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     """In float32, or in float64 if it already is."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 

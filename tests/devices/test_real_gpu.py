@@ -86,7 +86,7 @@ def test_a_benchmark_has_its_peers_and_the_devices_kernels():
     assert cell.peak_bytes > 0
 
 
-def test_a_remembered_launch_is_not_used_for_another_alignment_or_dtype():
+def test_a_launchers_launch_is_not_used_for_another_alignment_or_dtype():
     buffer, weight = noise(4 * 64 + 1), noise(64)
     for x, scale in [
         (buffer[:-1], weight),

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from layerops.spec import upcast
+from layerops.spec import widened
 
 
 def resolve(group: ProcessGroup | None) -> ProcessGroup:
@@ -34,7 +34,7 @@ def accumulation_dtype(dtype: torch.dtype, size: int) -> torch.dtype:
 
 def sum_in_order(*parts: Tensor) -> Tensor:
     """The definition: add in rank order, in float32 or wider, and round once."""
-    terms = [upcast(part) if part.is_floating_point() else part for part in parts]
+    terms = [widened(part) if part.is_floating_point() else part for part in parts]
     return sum(terms[1:], terms[0].clone()).to(parts[0].dtype)
 
 

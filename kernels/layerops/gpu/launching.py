@@ -11,17 +11,17 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 from triton.runtime import driver
 
-from layerops.gpu.caching import checked_cache
+from layerops.gpu.cache import checked_cache
 from layerops.logs import building
 
-_MOST_REMEMBERED = 4096
-_remembered: dict[tuple[Any, ...], Callable[..., None]] = {}
+_CACHE_SIZE = 4096
+_launchers: dict[tuple[Any, ...], Callable[..., None]] = {}
 
 
 class Chip(NamedTuple):
     processors: int
     has_deep_pipelines: bool  # Shared memory for three or four blocks in flight.
-    overlaps_launches: bool
+    has_pdl: bool
 
 
 @cache
@@ -33,7 +33,7 @@ def chip(device: int) -> Chip:
 
 
 @cache
-def has_matrix_units(device: int, itemsize: int) -> bool:
+def has_tensor_cores(device: int, itemsize: int) -> bool:
     """That `tl.dot` uses for exact products: none for float32, and none before NVIDIA's Ampere."""
     return itemsize == 2 and bool(
         torch.version.hip or torch.cuda.get_device_capability(device) >= (8, 0)
@@ -59,27 +59,27 @@ def launch(
     numbers: tuple[Any, ...],
     warps: int,
     stages: int = 1,
-    starts_early: bool = False,
+    pdl: bool = False,
 ) -> None:
     """`kernel[grid](*tensors, *numbers)` on the first tensor's device. A tensor may be None.
 
     Triton takes longer to find the compiled variant than to launch it, so that is remembered.
-    A kernel that `starts_early` must begin with `pdl_wait`.
+    A kernel that `pdl` must begin with `pdl_wait`.
     """
     first: Tensor = tensors[0]
     device = first.get_device()
     if device != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return launch(kernel, grid, tensors, numbers, warps, stages, starts_early)
+            return launch(kernel, grid, tensors, numbers, warps, stages, pdl)
     key = None
     # On ROCm a variant also depends on the size of each storage. Dynamo needs the plain launch.
     if not (torch.version.hip or torch.compiler.is_dynamo_compiling()):
         kinds = [None if each is None else (each.dtype, each.data_ptr() % 16) for each in tensors]
-        key = (kernel.fn, device, grid, numbers, warps, stages, starts_early, *kinds)
-        if run := _remembered.get(key):
+        key = (kernel.fn, device, grid, numbers, warps, stages, pdl, *kinds)
+        if run := _launchers.get(key):
             return run(*tensors, *numbers, stream=driver.active.get_current_stream(device))
     options = {"num_warps": warps, "num_stages": stages}
-    if starts_early and chip(device).overlaps_launches:
+    if pdl and chip(device).has_pdl:
         options["launch_pdl"] = True
     if not torch.compiler.is_dynamo_compiling():
         with building(), checked_cache():
@@ -87,12 +87,12 @@ def launch(
             run = compiled and compiled[grid]  # This loads it, if the chip has room.
         if run:  # Triton's interpreter compiles nothing.
             if key:
-                if len(_remembered) >= _MOST_REMEMBERED:
+                if len(_launchers) >= _CACHE_SIZE:
                     forget_launches()
-                _remembered[key] = run
+                _launchers[key] = run
             return run(*tensors, *numbers, stream=driver.active.get_current_stream(device))
     kernel[grid](*tensors, *numbers, **options)
 
 
 def forget_launches() -> None:
-    _remembered.clear()
+    _launchers.clear()

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layerops.ops.arguments import require_float
-from layerops.spec import ROWS, WIDTH, Cost, Spec, timed_rows, upcast
+from layerops.spec import ROWS, WIDTH, Cost, Spec, timed_rows, widened
 
 
 def _gated(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     width = x.shape[-1] // 2
-    return activation(upcast(x[..., :width])).to(x.dtype) * x[..., width:]
+    return activation(widened(x[..., :width])).to(x.dtype) * x[..., width:]
 
 
 def silu_and_mul(x: Tensor) -> Tensor:

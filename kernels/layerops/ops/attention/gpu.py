@@ -14,7 +14,7 @@ from torch import Tensor
 
 from layerops.gpu.launching import (
     chip,
-    has_matrix_units,
+    has_tensor_cores,
     launch,
     pdl_launch_dependents,
     pdl_wait,
@@ -141,7 +141,7 @@ def merge_kernel(
 def _settings(rows: int, size: int, itemsize: int, device: int) -> tuple[int, ...]:
     """The rows and keys of a block, then warps, stages and waves."""
     stages = 3 if chip(device).has_deep_pipelines else 2
-    if not has_matrix_units(device, itemsize):
+    if not has_tensor_cores(device, itemsize):
         return 16, 32 if size <= 64 else 16, 4, 2 if size <= 128 else 1, 2
     if rows <= 32 or size > 128:
         return 16, 64 if size <= 128 else 32, 4, stages, 2
@@ -208,5 +208,5 @@ def attention(
     )
     if splits > 1:
         grid, numbers = (results, blocks(size, _MERGED), 1), (size, splits, _MOST_SPLITS, _MERGED)
-        launch(merge_kernel, grid, (parts, out), numbers, warps=2, starts_early=True)
+        launch(merge_kernel, grid, (parts, out), numbers, warps=2, pdl=True)
     return out

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layerops.ops.arguments import require_float, require_like
-from layerops.spec import Cost, Dim, InputFactory, Spec, upcast
+from layerops.spec import Cost, Dim, InputFactory, Spec, widened
 
 
 def visible(q: Tensor, k: Tensor) -> Tensor:
@@ -28,13 +28,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Te
 
 
 def _scores(q: Tensor, k: Tensor, causal: bool, scale: float) -> Tensor:
-    grouped = upcast(q).unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
-    scores = grouped @ upcast(k)[:, :, None].mT * scale
+    grouped = widened(q).unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
+    scores = grouped @ widened(k)[:, :, None].mT * scale
     return scores.masked_fill(~visible(q, k), -math.inf) if causal else scores
 
 
 def _averaged(probabilities: Tensor, v: Tensor) -> Tensor:
-    return upcast(probabilities) @ upcast(v)[:, :, None]
+    return widened(probabilities) @ widened(v)[:, :, None]
 
 
 def _as_flash_kernels_do(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:

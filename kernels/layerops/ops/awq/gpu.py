@@ -10,7 +10,7 @@ from triton.language.target_info import is_cuda
 
 from layerops.gpu.launching import (
     chip,
-    has_matrix_units,
+    has_tensor_cores,
     launch,
     pdl_launch_dependents,
     pdl_wait,
@@ -177,7 +177,7 @@ def awq_dequantize(
 @lru_cache(maxsize=1024)
 def _settings(rows: int, group: int, itemsize: int, device: int) -> tuple[int, ...]:
     """The rows, outputs and inputs of a block, then warps, stages and waves."""
-    if not has_matrix_units(device, itemsize):
+    if not has_tensor_cores(device, itemsize):
         return 8, 128, 16, 4, 2, 2
     stages = 3 if chip(device).has_deep_pipelines else 2
     if rows > 32:  # Each block of rows unpacks the whole weight again.
@@ -223,5 +223,5 @@ def awq_gemm(
     )
     if splits > 1:
         grid, numbers = (blocks(size, _SUMMED), 1, 1), (size, splits, _MOST_SPLITS, _SUMMED)
-        launch(sum_kernel, grid, (parts, out), numbers, warps=2, starts_early=True)
+        launch(sum_kernel, grid, (parts, out), numbers, warps=2, pdl=True)
     return out

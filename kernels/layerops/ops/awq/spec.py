@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from layerops.ops.arguments import require_float, require_shape
-from layerops.spec import Cost, Dim, InputFactory, Spec, upcast
+from layerops.spec import Cost, Dim, InputFactory, Spec, widened
 
 NIBBLE_OF_COLUMN = (0, 4, 1, 5, 2, 6, 3, 7)
 
@@ -23,7 +23,7 @@ def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
 
 def awq_gemm(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
     """x[..., K] times the dequantised weight[K, N], summed in float32."""
-    return (upcast(x) @ upcast(awq_dequantize(qweight, scales, qzeros))).to(x.dtype)
+    return (widened(x) @ widened(awq_dequantize(qweight, scales, qzeros))).to(x.dtype)
 
 
 def _require_weight(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> None:

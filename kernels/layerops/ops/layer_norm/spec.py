@@ -7,11 +7,11 @@ from torch import Tensor
 
 from layerops.ops.arguments import require_float, require_norm, require_shape
 from layerops.ops.rms_norm.spec import RMS_NORM, normalized
-from layerops.spec import Cost, upcast
+from layerops.spec import Cost, widened
 
 
 def _standardized(x: Tensor, eps: float) -> Tensor:
-    h = upcast(x)
+    h = widened(x)
     return normalized(h - h.mean(-1, keepdim=True), eps)
 
 

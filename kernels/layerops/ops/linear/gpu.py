@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from layerops.gpu.launching import chip, has_matrix_units, launch
+from layerops.gpu.launching import chip, has_tensor_cores, launch
 from layerops.gpu.rows import as_rows
 from layerops.gpu.sizes import blocks
 
@@ -14,7 +14,7 @@ _MATRIX_ROWS = tl.constexpr(8)  # The fewest that the matrix units take.
 
 
 @triton.jit
-def _on_matrix_units(
+def _on_tensor_cores(
     X: tl.tensor,
     W: tl.tensor,
     is_row: tl.tensor,
@@ -74,7 +74,7 @@ def linear_kernel(
     X += row * stride
     W += output * weight_stride
     if ROWS >= _MATRIX_ROWS:
-        y = _on_matrix_units(X, W, row < rows, output < outputs, inputs, INPUTS)
+        y = _on_tensor_cores(X, W, row < rows, output < outputs, inputs, INPUTS)
     else:
         y = _lane_by_lane(X, W, row < rows, output < outputs, inputs, INPUTS)
     if Bias is not None:
@@ -86,7 +86,7 @@ def linear_kernel(
 @lru_cache(maxsize=1024)
 def _settings(rows: int, itemsize: int, device: int) -> tuple[int, ...]:
     """The rows, outputs and inputs of a block, then warps and stages."""
-    is_on_units = has_matrix_units(device, itemsize)
+    is_on_units = has_tensor_cores(device, itemsize)
     if rows == 1 or (rows <= 4 and not is_on_units):
         return 1 if rows == 1 else 4, 4 if rows == 1 else 2, 2048 // itemsize, 4, 1
     return 16, 32, 256 if is_on_units else 128, 4, 4 if chip(device).has_deep_pipelines else 2
@@ -94,7 +94,7 @@ def _settings(rows: int, itemsize: int, device: int) -> tuple[int, ...]:
 
 def prefers_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     """While reading the weight is all the work. Matrix units keep it so for more rows."""
-    most_rows = 16 if has_matrix_units(x.get_device(), x.itemsize) else 4
+    most_rows = 16 if has_tensor_cores(x.get_device(), x.itemsize) else 4
     return x.numel() <= most_rows * x.shape[-1] and weight.stride(1) == 1
 
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layerops.ops.arguments import require_float, require_like
-from layerops.spec import Cost, Dim, Spec, upcast
+from layerops.spec import Cost, Dim, Spec, widened
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -14,14 +14,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _rounds_before_bias(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = (upcast(x) @ upcast(weight).mT).to(x.dtype)
+    product = (widened(x) @ widened(weight).mT).to(x.dtype)
     return product if bias is None else product + bias
 
 
 def _starts_from_bias(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """As BLAS does with a transposed weight: each few terms are rounded at the bias's size."""
-    total: Tensor | int = 0 if bias is None else upcast(bias)
-    for part, columns in zip(upcast(x).split(8, -1), upcast(weight).split(8, -1)):
+    total: Tensor | int = 0 if bias is None else widened(bias)
+    for part, columns in zip(widened(x).split(8, -1), widened(weight).split(8, -1)):
         total = total + part @ columns.mT
     return torch.as_tensor(total).to(x.dtype)
 

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from layerops.ops.arguments import require_like, require_norm
-from layerops.spec import ROWS, TIMED_ROWS, WIDTH, Cost, Spec, upcast
+from layerops.spec import ROWS, TIMED_ROWS, WIDTH, Cost, Spec, widened
 
 
 def normalized(x: Tensor, eps: float) -> Tensor:
-    h = upcast(x)
+    h = widened(x)
     return h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps)
 
 
@@ -23,14 +23,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """RMSNorm scaled by 1 + weight, which is formed in float32."""
-    return (normalized(x, eps) * (1 + upcast(weight))).to(x.dtype)
+    return (normalized(x, eps) * (1 + widened(weight))).to(x.dtype)
 
 
 def fused_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """RMSNorm of x + residual, and that sum, which is the next residual."""
-    total = upcast(x) + upcast(residual)
+    total = widened(x) + widened(residual)
     return (weight * normalized(total, eps).to(x.dtype)).to(x.dtype), total.to(x.dtype)
 
 
