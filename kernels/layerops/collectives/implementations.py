@@ -39,19 +39,19 @@ class _SymmetricMemoryKernel(Implementation):
         return super().unsupported_reason(args)
 
 
-def _is_packed(x: Tensor, group: ProcessGroup) -> bool:
+def _is_contiguous(x: Tensor, group: ProcessGroup) -> bool:
     return x.numel() > 0 and x.is_contiguous()
 
 
 def _is_short(x: Tensor, group: ProcessGroup) -> bool:
-    return (group.size() - 1) * x.nbytes < _MOST_ONE_SHOT_BYTES and _is_packed(x, group)
+    return (group.size() - 1) * x.nbytes < _MOST_ONE_SHOT_BYTES and _is_contiguous(x, group)
 
 
 _REFERENCE = Implementation(NAME, "reference", backend.reference)
 _BACKEND = Implementation(NAME, "backend", backend.backend)
 _BY_PRIORITY = (
     _SharedMemoryKernel(NAME, "one_shot", cpu.one_shot, "cpu", sums.DTYPES, _is_short),
-    _SharedMemoryKernel(NAME, "two_shot", cpu.two_shot, "cpu", sums.DTYPES, _is_packed),
+    _SharedMemoryKernel(NAME, "two_shot", cpu.two_shot, "cpu", sums.DTYPES, _is_contiguous),
     _BACKEND,
     _REFERENCE,
     _SymmetricMemoryKernel(NAME, "symmetric", gpu.symmetric, "cuda", FLOATS),
@@ -66,7 +66,7 @@ def require(name: str) -> None:
 
 
 def _ranks_agree(shared: SharedMemory, x: Tensor, choice: int) -> bool:
-    """They may not, since one rank's tensor may be packed where another's is not."""
+    """They may not, since one rank's tensor may be contiguous where another's is not."""
     headers = shared.exchange(x.numel() << 16 | _DTYPE_CODES[x.dtype] << 8 | choice)
     if headers is None:
         return True

@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 def as_rows(x: Tensor) -> tuple[Tensor, int]:
-    """`x` with its rows packed and evenly spaced, and their stride. It is copied only if needed."""
+    """`x` with its rows contiguous and evenly spaced, and their stride. It is copied if need be."""
     if x.is_contiguous():
         return x, x.shape[-1]
     rows = x.reshape(-1, x.shape[-1])

@@ -178,7 +178,7 @@ class Bench(Benchmark):
         """Why it cannot be timed on the staged inputs, and what is wrong with its result."""
         self.channel.begin("running the candidate", staged.case, is_candidate=True)
         tried = self.kernel.runner.call(TimedRunner.add_candidate, name, setting)
-        self.channel.begin("judging the result", staged.case)
+        self.channel.begin("comparing the result", staged.case)
         if tried.outputs is None:
             return tried.unsupported_reason, tried.error
         return "", staged.fault_of(tried.outputs)

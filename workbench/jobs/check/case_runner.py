@@ -43,7 +43,7 @@ class CaseRun:
 
 
 class CaseRunner(ABC):
-    """It judges. A subclass has the processes in which the candidate runs."""
+    """Compares outputs with the reference. A subclass has the processes that run the candidate."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class CaseRunner(ABC):
             turns = self.expect_in_turn(case)
             options = CallOptions(self.references.backward, around)
             by_rank = self.execute(case, [turn.inputs for turn in turns], options)
-            self.channel.begin("judging the result", case)
+            self.channel.begin("comparing the result", case)
             run = self._judge_calls(case, turns, by_rank)
             if run.result.status == "passed" and self.device.has_values:
                 run.result = self._biased(case, run) or run.result
@@ -177,15 +177,15 @@ class CaseRunner(ABC):
         return CaseRun(compare(case, outputs, expected, self.references), outputs, expected)
 
     def _judge_strides(self, case: Case, outputs: Outputs, expected: Expected) -> CaseResult:
-        """Callers rely on the reference's strides; a packed result is as good, for any view."""
+        """Callers rely on the reference's strides; a contiguous result is as good."""
         for name, reference in self.references.run(expected.inputs, layout=case.layout).items():
             output = outputs[name]
             differs = any(
                 size > 1 and ours != theirs
                 for size, ours, theirs in zip(output.shape, output.stride(), reference.stride())
             )
-            is_packed_input = case.layout == "contiguous"
-            if differs and output.numel() and not output.is_contiguous() and is_packed_input:
+            is_plain_input = case.layout == "contiguous"
+            if differs and output.numel() and not output.is_contiguous() and is_plain_input:
                 detail = (
                     f"{name} has strides {list(output.stride())}, not {list(reference.stride())}"
                 )
@@ -219,11 +219,11 @@ class CaseRunner(ABC):
     def _call_once(self, case: Case, inputs: Inputs, poison: bool = True) -> Outputs:
         options = CallOptions(self.references.backward, poison=poison)
         outputs = self.execute(case.changed(calls=1), [inputs], options)[0][0]
-        self.channel.begin("judging the result", case)
+        self.channel.begin("comparing the result", case)
         return outputs
 
     def outputs_for(self, case: Case, inputs: Inputs) -> Outputs | None:
-        """With no judgement, and None if there are none."""
+        """Not compared with anything, and None if there are none."""
         # Poison also selects a GPU's deterministic algorithms, which would hide that results vary.
         with contextlib.suppress(KernelFault, Declined):
             return self._call_once(case, inputs, poison=self.device.torch_device.type == "cpu")

@@ -194,4 +194,6 @@ def _layout(runner: CaseRunner, case: Case) -> Cause:
                 "32-bit offset", "it fails only when rows lie 2**31 elements from the first"
             )
         return Cause("assumed alignment", "other slices pass, and one at an odd address does not")
-    return Cause("ignored stride", f"the same values pass when packed, and fail when {case.layout}")
+    return Cause(
+        "ignored stride", f"the same values pass when contiguous, and fail when {case.layout}"
+    )

@@ -47,7 +47,7 @@ class CallOptions(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """What the judge must know of a candidate."""
+    """What the worker must know of a candidate."""
 
     weights: dict[str, Tensor]  # Of a module, for a user's own layer.
     keywords: dict[str, float]

@@ -215,10 +215,10 @@ class _Comparison:
     def _compare(self, noise_by_block: dict[str, float]) -> None:
         with self.recorded(self.layer_check):
             if self.request.enforce_eager:
-                patched = self.forward("judging each swapped call")
+                patched = self.forward("checking each swapped call")
             else:
                 compiled = torch.compile(self.model, dynamic=False)
-                patched = self.forward("compiling, and judging each swapped call", compiled)
+                patched = self.forward("compiling, and checking each swapped call", compiled)
         self.report.output = self.scorer.call(Scorer.distance, patched)
         for name, drift in self.scorer.call(Scorer.drift, patched.blocks).items():
             self.report.drift.append(Drift(name, *drift, noise_by_block[name]))
@@ -234,7 +234,7 @@ class _Comparison:
 
     def _generate(self) -> None:
         report, count, offload = self.report, self.request.new_tokens, self.offload
-        self.begin("judging the calls of decoding")
+        self.begin("checking the calls of decoding")
         if self.plan.chosen:
             with Decoding(offload, self.layer_check) as decoding, self.recorded(decoding):
                 generate(self.loaded, min(count, decoding.steps), decoding.after_step)

@@ -149,7 +149,7 @@ def _settings(rows: int, size: int, itemsize: int, device: int) -> tuple[int, ..
 
 
 def _readable(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """With its first three strides. It is copied only if its heads are not packed."""
+    """With its first three strides. It is copied only if its heads are not contiguous."""
     strides = x.stride()
     if strides[3] != 1 or strides[2] > _LONGEST_STRIDE:
         strides = (x := x.clone(memory_format=torch.contiguous_format)).stride()
