@@ -1,4 +1,4 @@
-"""Judges the outputs of one call."""
+"""Compares the outputs of one call with the reference."""
 
 import math
 from dataclasses import replace

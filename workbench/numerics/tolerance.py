@@ -18,11 +18,11 @@ def evenly_spaced(count: int, most: int) -> Tensor:
     return torch.linspace(0, count - 1, min(count, max(most, 1))).long()
 
 
-def error_normalizer(fp64: Tensor, judged: Tensor | None, dtype: torch.dtype) -> Tensor:
+def error_normalizer(fp64: Tensor, compared: Tensor | None, dtype: torch.dtype) -> Tensor:
     limits = torch.finfo(dtype)
     counts = fp64.new_full((len(fp64), 1), fp64.shape[1])
-    if judged is not None:
-        fp64, counts = fp64.where(judged, 0), judged.sum(1, keepdim=True)
+    if compared is not None:
+        fp64, counts = fp64.where(compared, 0), compared.sum(1, keepdim=True)
     squares = torch.linalg.vector_norm(fp64, dim=1, keepdim=True).square()
     row_rms = (squares / counts.clamp(min=1)).sqrt()
     tensor_rms = (squares.sum() / counts.sum().clamp(min=1)).sqrt()
@@ -38,7 +38,7 @@ class Tolerance:
 
     reference: Tensor
     fp64: Tensor
-    judged: Tensor | None = None  # Where both are finite, unless that is everywhere.
+    compared: Tensor | None = None  # Where both are finite, unless that is everywhere.
     special: Tensor | None = None  # Where both are NaN, or the same infinity.
     scale: Tensor | None = None  # sign(fp64) / normalizer, for floats.
     error: float = 0.0  # The reference's own largest.
@@ -58,10 +58,10 @@ class Tolerance:
         rows = as_rows(reference).double()
         if free is not None or not math.isfinite((rows.sum() + fp64.sum()).item()):
             bound = ~as_rows(free) if free is not None else True
-            tolerance.judged = fp64.isfinite() & rows.isfinite() & bound
+            tolerance.compared = fp64.isfinite() & rows.isfinite() & bound
             agree = (fp64.isnan() & rows.isnan()) | (fp64.isinf() & (fp64 == rows))
             tolerance.special = agree & bound
-        normalizer = error_normalizer(fp64, tolerance.judged, reference.dtype)
+        normalizer = error_normalizer(fp64, tolerance.compared, reference.dtype)
         tolerance.scale = normalizer.reciprocal_().copysign_(fp64).float()
         errors = tolerance.errors(rows)
         tolerance.error, tolerance.bias = largest(errors), abs(errors.mean().item())
@@ -88,11 +88,11 @@ class Tolerance:
                 right |= rows == other
             return torch.where(right, 0.0, (rows.double() - self.fp64.double()).abs())
         errors = rows.to(torch.float64, copy=True).sub_(self.fp64).float().mul_(self.scale)
-        if self.judged is None or self.special is None:
+        if self.compared is None or self.special is None:
             return errors
         rows = rows.double()
         kept = (rows == self.fp64) | (rows.isnan() & self.fp64.isnan())
-        return errors.where(self.judged, 0).masked_fill_(self.special & ~kept, math.nan)
+        return errors.where(self.compared, 0).masked_fill_(self.special & ~kept, math.nan)
 
     def errors_near_overflow(self, output: Tensor) -> Tensor:
         """As `errors`, with infinity right where an allowed error would pass the largest float."""
@@ -104,7 +104,7 @@ class Tolerance:
 
     @property
     def nbytes(self) -> int:
-        parts = (self.reference, self.fp64, self.judged, self.special, self.scale)
+        parts = (self.reference, self.fp64, self.compared, self.special, self.scale)
         return sum(part.nbytes for part in parts if part is not None)
 
 

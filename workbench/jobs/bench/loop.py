@@ -36,7 +36,7 @@ from workbench.workers.remote import Remote, is_shareable, taking_turns
 
 Process = Remote[TimedRunner]
 NOT_TIMED = (Rejected, CannotAllocate, Declined)  # What leaves a case out.
-_JUDGED_ROWS = 24
+_CHECKED_ROWS = 24
 _MEASUREMENT_SECONDS = 0.3
 _GRAPH_BELOW_SECONDS = 200e-6
 
@@ -145,10 +145,10 @@ class Bench(Benchmark):
         part, part_case = (inputs := self.inputs(case)), case
         batched = [name for name, role in inputs.roles.items() if role == "activation"]
         is_rowwise = problem.has_free_rank and case.rank == 2
-        if is_rowwise and (count := len(inputs.values[batched[0]])) > _JUDGED_ROWS:
-            rows = evenly_spaced(count, _JUDGED_ROWS)
+        if is_rowwise and (count := len(inputs.values[batched[0]])) > _CHECKED_ROWS:
+            rows = evenly_spaced(count, _CHECKED_ROWS)
             part = inputs.replaced({name: inputs.values[name][rows] for name in batched})
-            part_case = case.changed(**dict.fromkeys(problem.batch_dims, _JUDGED_ROWS))
+            part_case = case.changed(**dict.fromkeys(problem.batch_dims, _CHECKED_ROWS))
         self.channel.begin("running the reference", case)
         with within_memory():
             return Staged(case, inputs, rows, references.for_inputs(part_case, part), references)

@@ -88,7 +88,7 @@ class CaseRunner(ABC):
             options = CallOptions(self.references.backward, around)
             by_rank = self.execute(case, [turn.inputs for turn in turns], options)
             self.channel.begin("comparing the result", case)
-            run = self._judge_calls(case, turns, by_rank)
+            run = self._compare_calls(case, turns, by_rank)
             if run.result.status == "passed" and self.device.has_values:
                 run.result = self._biased(case, run) or run.result
             return run
@@ -130,7 +130,7 @@ class CaseRunner(ABC):
         self.device.release_memory()  # On a GPU, what the reference took is the candidate's now.
         return expected
 
-    def _judge_calls(
+    def _compare_calls(
         self, case: Case, turns: list[Expected], by_rank: list[list[Outputs]]
     ) -> CaseRun:
         """The first call that fails, or else the first call."""
@@ -138,7 +138,7 @@ class CaseRunner(ABC):
         for call, outputs in enumerate(zip(*by_rank)):
             if (key := tuple(map(id, outputs))) in runs:
                 continue
-            run = runs[key] = self._judge_ranks(case, turns[call % PERIOD], outputs)
+            run = runs[key] = self._compare_ranks(case, turns[call % PERIOD], outputs)
             if run.result.status != "failed":
                 continue
             if call:
@@ -151,11 +151,11 @@ class CaseRunner(ABC):
             return run
         return next(iter(runs.values()))
 
-    def _judge_ranks(self, case: Case, expected: Expected, by_rank: Sequence[Outputs]) -> CaseRun:
+    def _compare_ranks(self, case: Case, expected: Expected, by_rank: Sequence[Outputs]) -> CaseRun:
         first, ranks = by_rank[0], range(1, len(by_rank))
         differing = [rank for rank in ranks if not same_outputs(by_rank[rank], first)]
         for rank in (0, *differing):
-            run = self._judge(case, by_rank[rank], expected)
+            run = self._compare(case, by_rank[rank], expected)
             if ranks and run.result.status == "failed":
                 run.result = replace(run.result, detail=f"on rank {rank}, {run.result.detail}")
                 return run
@@ -169,14 +169,14 @@ class CaseRunner(ABC):
             )
         return run
 
-    def _judge(self, case: Case, outputs: Outputs, expected: Expected) -> CaseRun:
+    def _compare(self, case: Case, outputs: Outputs, expected: Expected) -> CaseRun:
         if failure := mismatch(case, outputs, expected.outputs):
             return CaseRun(failure)
         if not self.device.has_values:
-            return CaseRun(self._judge_strides(case, outputs, expected))
+            return CaseRun(self._compare_strides(case, outputs, expected))
         return CaseRun(compare(case, outputs, expected, self.references), outputs, expected)
 
-    def _judge_strides(self, case: Case, outputs: Outputs, expected: Expected) -> CaseResult:
+    def _compare_strides(self, case: Case, outputs: Outputs, expected: Expected) -> CaseResult:
         """Callers rely on the reference's strides; a contiguous result is as good."""
         for name, reference in self.references.run(expected.inputs, layout=case.layout).items():
             output = outputs[name]

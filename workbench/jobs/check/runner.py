@@ -171,7 +171,7 @@ class Runner:
                     raise KernelFault(
                         "reused_output", f"the {name} changed after its call had returned"
                     )
-            # A result that repeats the last one for its inputs is then sent, and judged, once.
+            # A result that repeats the last one for its inputs is then sent, and compared, once.
             if call >= len(turns) and same_outputs(kept, earlier := copies[call - len(turns)]):
                 copies[call] = earlier
         return copies

@@ -1,1 +1,1 @@
-"""Checks and times a collective. The worker starts real ranks, feeds them, and judges."""
+"""Checks and times a collective. The worker starts real ranks, feeds them, and compares."""

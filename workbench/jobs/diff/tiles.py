@@ -96,7 +96,7 @@ def _held_to(other: Tensor, tolerance: Tolerance) -> Tolerance:
         return Tolerance(other, rows)
     finite = rows.double().isfinite()
     scale = tolerance.scale.nan_to_num(1, 1, 1)
-    return replace(tolerance, fp64=rows.double(), judged=finite, special=~finite, scale=scale)
+    return replace(tolerance, fp64=rows.double(), compared=finite, special=~finite, scale=scale)
 
 
 def _ulps(rows: Tensor, tolerance: Tolerance) -> list[int]:

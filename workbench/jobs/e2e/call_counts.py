@@ -1,4 +1,4 @@
-"""Adds up what ran, over the judged runs of a patched model."""
+"""Adds up what ran, over the checked runs of a patched model."""
 
 from collections import Counter, defaultdict
 

@@ -15,7 +15,7 @@ from workbench.jobs.bench.clock import Contention, now
 from workbench.jobs.e2e.model_loader import Loaded
 from workbench.jobs.e2e.offload import Offload
 
-_JUDGED_STEPS, _TIMED_STEPS, _FEWEST_TIMED = 2, 6, 4
+_CHECKED_STEPS, _TIMED_STEPS, _FEWEST_TIMED = 2, 6, 4
 
 
 def generate(
@@ -65,24 +65,24 @@ def generate(
 class Decoding(ExitStack):
     """A site's `hook` for one short generation, so that the prompt is read once more at most.
 
-    Decoding takes other kernels than a prompt does, so its first steps are judged. On a real
+    Decoding takes other kernels than a prompt does, so its first steps are checked. On a real
     device, the next are timed by op.
     """
 
-    def __init__(self, offload: Offload, judge: Hook) -> None:
+    def __init__(self, offload: Offload, check: Hook) -> None:
         super().__init__()
-        self._offload, self._judge, self._ends = offload, judge, list[float]()
+        self._offload, self._check, self._ends = offload, check, list[float]()
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self.steps = 1 + _JUDGED_STEPS + _TIMED_STEPS * (not offload.device.target.is_fake)
+        self.steps = 1 + _CHECKED_STEPS + _TIMED_STEPS * (not offload.device.target.is_fake)
 
     def after_step(self) -> None:
-        if len(self._ends) == _JUDGED_STEPS:
+        if len(self._ends) == _CHECKED_STEPS:
             self.enter_context(self._offload.timing())
         self._ends.append(now())
 
     def __call__(self, site: CallSite, *args: Any) -> Any:
-        if len(self._ends) <= _JUDGED_STEPS:
-            return (self._judge if self._ends else self._offload)(site, *args)
+        if len(self._ends) <= _CHECKED_STEPS:
+            return (self._check if self._ends else self._offload)(site, *args)
         start = now()
         result = self._offload(site, *args) if self._offload.is_needed else site.run(*args)
         self._seconds[site.op.spec.name] += now() - start
@@ -91,4 +91,4 @@ class Decoding(ExitStack):
     @property
     def shares(self) -> dict[str, float]:
         ranked = sorted(self._seconds.items(), key=lambda item: -item[1])
-        return {op: spent / (self._ends[-1] - self._ends[_JUDGED_STEPS]) for op, spent in ranked}
+        return {op: spent / (self._ends[-1] - self._ends[_CHECKED_STEPS]) for op, spent in ranked}

@@ -100,7 +100,7 @@ class LayerCheck:
     ) -> str:
         args, outputs = tree_map_only(Tensor, Tensor.detach, (args, named_outputs(result)))
         tf32 = callable(site.choice) and traits_of(site.choice).tf32
-        verdict = self._scorer.call(Scorer.judge, (found.layer, found.op), args, outputs, tf32)
+        verdict = self._scorer.call(Scorer.check, (found.layer, found.op), args, outputs, tf32)
         error, allowed = verdict.error, verdict.allowed
         if (
             error is not None

@@ -41,7 +41,7 @@ class Scorer:
         }
         return {name: (drift.tolist(), drift.median().item()) for name, drift in found.items()}
 
-    def judge(self, key: Key, args: tuple[Any, ...], outputs: Outputs, tf32: bool) -> CaseResult:
+    def check(self, key: Key, args: tuple[Any, ...], outputs: Outputs, tf32: bool) -> CaseResult:
         problem = op_problem(key[1])
         values = dict(zip(problem.op.signature.parameters, args))
         roles: dict[str, Role] = {
