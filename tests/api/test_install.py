@@ -5,9 +5,9 @@ import json
 import os
 import re
 import shlex
-import site
 import subprocess
 import sys
+import sysconfig
 import tomllib
 import venv
 from pathlib import Path
@@ -52,7 +52,10 @@ def test_a_wheel_in_a_new_environment_checks_a_kernel_from_another_folder(tmp_pa
     python, command = home / "bin" / "python", home / "bin" / "workbench"
     run(*pip, "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl"), cwd=tmp_path)
     [packages] = home.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    # Not by a .pth file: a package outside site-packages counts as the user's, and is all read.
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if entry.suffix != ".pth" and not (packages / entry.name).exists():
+            (packages / entry.name).symlink_to(entry)
 
     work.mkdir()
     (work / "mine.py").write_text(SOUND)
