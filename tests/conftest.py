@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,15 @@ def _no_settings_from_outside(monkeypatch, tmp_path):
     for name in ("WORKBENCH_TARGET", "WORKBENCH_SEED", "WORKBENCH_MEMORY_GB"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("WORKBENCH_HISTORY", str(tmp_path / "history.sqlite"))
+
+
+@pytest.fixture(scope="session")
+def compiled_adders():
+    """Fills Numba's cache once. Every rank would otherwise compile the same kernel."""
+    from layerops.collectives import sums
+
+    for variant in itertools.product(sums.DTYPES, (2, 3, 4), (False, True)):
+        sums.adder(*variant)
 
 
 def corpus(file, function):

@@ -4,7 +4,6 @@ A fake GPU patches torch and Triton for good, so each GPU gets a process of its 
 """
 
 import contextlib
-import multiprocessing
 import os
 import textwrap
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +13,7 @@ from functools import cache
 import pytest
 import torch
 
+from forked_python import CONTEXT
 from workbench.core import targets
 from workbench.core.errors import CouldNotRun, KernelFault
 from workbench.fakegpu.context import Context
@@ -78,10 +78,8 @@ def _launch(target, path, grid, arguments):
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     """`launch(body, grid, **arguments)` gives the Outcome of a kernel with those parameters."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["workbench.fakegpu.cuda"])
     with contextlib.ExitStack() as stack:
-        process_of = cache(lambda target: stack.enter_context(ProcessPoolExecutor(1, context)))
+        process_of = cache(lambda target: stack.enter_context(ProcessPoolExecutor(1, CONTEXT)))
 
         def run(body, grid=(1,), target=H100, **arguments):
             path = tmp_path_factory.mktemp("launch") / "kernel.py"

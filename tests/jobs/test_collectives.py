@@ -9,6 +9,7 @@ from conftest import causes, corpus
 from layerops.collectives import cpu
 from test_workers import workers
 
+pytestmark = pytest.mark.usefixtures("compiled_adders")
 SOURCE = inspect.getsource(cpu).splitlines(keepends=True)
 BARRIERS = [at for at, line in enumerate(SOURCE) if "shared.barrier()" in line]
 

@@ -1,15 +1,18 @@
 """Promotion and tuning, as production then sees them."""
 
 import json
+import multiprocessing
+import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 import torch
 
 import workbench
 from conftest import ROOT, corpus, publish_package
+from forked_python import python, run_pytest
+from workbench.api.promote import plan_promotion
 from workbench.cli import main
 
 KERNEL = """\
@@ -49,9 +52,7 @@ def in_production(package, *lines):
         lines
     )
     script += "\nassert 'workbench' not in sys.modules\nprint(*(name for _, name in calls))"
-    return subprocess.check_output(
-        [sys.executable, "-c", script], cwd=package.parent, text=True
-    ).split()
+    return python("-c", script, cwd=package.parent).split()
 
 
 def git(package, *words):
@@ -71,7 +72,7 @@ def test_a_fresh_process_dispatches_to_a_promoted_kernel(package, capsys):
         "torch.ones(8, requires_grad=True)",
     )
     assert "mine" not in in_production(package, *(f"layerops.quick_gelu({x})" for x in declined))
-    subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=package.parent, check=True)
+    run_pytest(package.parent)
 
 
 def test_a_fake_check_is_recorded_as_one(package):
@@ -112,14 +113,16 @@ def test_uncommitted_work_is_never_overwritten(package):
 
 @pytest.mark.parametrize("files_before_the_kill", [0, 1, 2])
 def test_a_kill_in_the_middle_loses_nothing(package, files_before_the_kill):
-    script = f"""
-import os, sys, workbench
-sys.path.append({str(package.parent)!r})
-syncs, fsync = iter(range({files_before_the_kill})), os.fsync
-os.fsync = lambda file: fsync(file) if next(syncs, None) is not None else os.kill(os.getpid(), 9)
-workbench.promote("quick_gelu", "kernel.py:mine", target="cpu")
-"""
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == -9
+    def write_until_killed():
+        syncs, fsync = iter(range(files_before_the_kill)), os.fsync
+        os.fsync = lambda file: fsync(file) if next(syncs, -1) >= 0 else os.kill(os.getpid(), 9)
+        promotion.write()
+
+    promotion = plan_promotion("quick_gelu", "kernel.py:mine", target="cpu")
+    writer = multiprocessing.get_context("fork").Process(target=write_until_killed)
+    writer.start()
+    writer.join()
+    assert writer.exitcode == -9
     assert in_production(package, "layerops.quick_gelu(torch.ones(2, 8))") != ["mine"]
     assert promote()
 
@@ -168,7 +171,7 @@ def test_an_own_layers_generated_test_passes(package):
     promote("fast.py:added", "layer.py:twice", **options).assert_passed()
     assert promote("fast.py:added", "layer.py:twice", **options)
     assert in_production(package, "layerops.twice(torch.ones(2, 3), plus=1.0)") == ["added"]
-    subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=package.parent, check=True)
+    run_pytest(package.parent)
 
 
 def test_format_1_keeps_opening(package):

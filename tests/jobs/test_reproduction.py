@@ -1,7 +1,6 @@
 """A failure's test and an exported case run the kernel, and nothing else of the user's."""
 
 import shutil
-import subprocess
 import sys
 from functools import partial
 
@@ -10,6 +9,7 @@ import torch
 
 import workbench
 from conftest import corpus
+from forked_python import python, run_pytest
 from workbench.cli import main
 
 SCRIPT = """\
@@ -51,7 +51,7 @@ def run_test(text):
 def test_a_scripts_failure_is_shown_again_without_running_the_script(tmp_path, monkeypatch):
     (tmp_path / "sibling.py").write_text("def slope():\n    return 2.0\n")
     (tmp_path / "script.py").write_text(SCRIPT)
-    test = subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True)
+    test = python(tmp_path / "script.py")
     (saved := tmp_path / "elsewhere" / "test_mine.py").parent.mkdir()
     saved.write_text(test)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -88,20 +88,33 @@ def test_relative_imports_work_in_a_test_and_in_a_script(package, tmp_path, has_
         (package / "sibling.py").write_text("def slope():\n    return 1.702\n")
         run_test(test)
     shutil.rmtree(package)
-    assert "torch.bfloat16" in subprocess.check_output([sys.executable, script], text=True)
+    assert "torch.bfloat16" in python(script)
 
 
-@pytest.mark.parametrize("candidate", ["production", "strides.py:show"])
+# Runs the script where the workbench cannot be imported, and shows what the op is given.
+WATCHING = """
+import runpy, sys, layerops
+
+def watched(x, *rest, op=layerops.rms_norm):
+    print("given", x.stride(), x.dtype)
+    return op(x, *rest)
+
+sys.modules["workbench"], layerops.rms_norm = None, watched
+runpy.run_path("case.py", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("candidate", ["production", "mine.py:mine"])
 def test_an_exported_case_runs_without_the_workbench(candidate, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "strides.py").write_text(
-        "def show(x, weight, eps):\n    return x.stride(), x.dtype\n"
+    (tmp_path / "mine.py").write_text(
+        "import layerops\ndef mine(x, weight, eps):\n    return layerops.rms_norm(x, weight, eps)\n"
     )
     command = ["export-case", "rms_norm", candidate, "bf16 rows=2 width=5 layout=sliced", "case.py"]
     assert main([*command, "--target", "cpu"]) == 0
     assert "workbench" not in (tmp_path / "case.py").read_text()
-    printed = subprocess.check_output([sys.executable, "case.py"], text=True)
-    assert "torch.bfloat16" in printed and ("(21, 1)" in printed or candidate == "production")
+    given, result = python("-c", WATCHING).split("\n", 1)
+    assert given == "given (21, 1) torch.bfloat16" and "dtype=torch.bfloat16" in result
     assert main(command) == 2
 
 
@@ -114,8 +127,6 @@ def test_the_tests_that_it_writes_fail_for_the_same_reason(tmp_path):
     ]
     for index, report in enumerate(reports):
         (tmp_path / f"test_{index}.py").write_text(report.failure.test)
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", "--tb=long"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert "3 failed" in run.stdout
-    assert run.stdout.count("E       AssertionError: FAILED") == 3
+    printed = run_pytest(tmp_path, "--tb=long", status=1)
+    assert "3 failed" in printed
+    assert printed.count("E       AssertionError: FAILED") == 3

@@ -1,8 +1,4 @@
-"""Arguments for any op, and a fresh process to call it in."""
-
-import os
-import subprocess
-import sys
+"""Arguments for any op."""
 
 from layerops.dispatch.registry import OPS
 from workbench.cases.problem import OpProblem
@@ -18,9 +14,3 @@ def arguments(op, **changes):
 
 def batch(op, size, **changes):
     return arguments(op, **dict.fromkeys(OpProblem(OPS[op]).batch_dims, size), **changes)
-
-
-def python(script, **environment):
-    subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | environment, check=True, timeout=300
-    )

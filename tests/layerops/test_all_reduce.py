@@ -20,7 +20,7 @@ from layerops.collectives.backend import reference
 
 
 @pytest.fixture(scope="module")
-def launch():
+def launch(compiled_adders):
     with launcher() as launch:
         yield launch
 

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import numba
 import pytest
@@ -10,8 +12,8 @@ from numba.core import compiler
 
 import layerops
 from conftest import ROOT
+from forked_python import python
 from layerops.cpu.jit import compile_entry
-from op_calls import python
 
 
 @pytest.fixture
@@ -81,7 +83,7 @@ def test_a_full_disk_is_reported_and_the_kernel_runs(is_compiled, monkeypatch, c
 
 
 def test_under_another_layout_the_reference_runs():
-    python("""
+    script = """
 import os, pytest, torch, layerops, layerops.cpu.jit, layerops.cpu.threads
 from unittest import mock
 
@@ -106,7 +108,8 @@ for change in (
             layerops.use(rms_norm="numba")
         os._exit(0)
     assert os.wait()[1] == 0
-""")
+"""
+    python("-c", script)
 
 
 @pytest.mark.parametrize("features", ["+avx2,+fma,+f16c", pytest.param("", marks=pytest.mark.slow)])
@@ -124,10 +127,12 @@ def test_on_an_older_cpu_and_with_nowhere_to_cache(tmp_path, features):
         if os.uname().machine == "x86_64"
         else {}
     )
-    python(script, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}", **unwritable, **cpu)
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"} | unwritable | cpu
+    environment.pop("NUMBA_CACHE_DIR", None)
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=300)
 
 
 def test_numba_kernels_come_from_the_disk_cache():
     script = "import torch, layerops; layerops.silu_and_mul(torch.ones(2, 8))"
     layerops.silu_and_mul(torch.ones(2, 8))
-    python(f"import numba.core.compiler as c; c.compile_extra = None; {script}")
+    python("-c", f"import numba.core.compiler as c; c.compile_extra = None; {script}")

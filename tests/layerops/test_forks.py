@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from op_calls import python
+from forked_python import python
 
 
 def test_a_child_keeps_its_threads_unless_they_were_lost_before_the_import():
@@ -49,7 +49,7 @@ in_child(lambda: numpy.testing.assert_array_equal(layerops.gelu_new(x).numpy(), 
 
 
 def test_the_import_and_a_call_change_no_setting():
-    python("""
+    script = """
 import torch
 def settings():
     return (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(),
@@ -59,4 +59,5 @@ before = settings()
 import layerops
 layerops.gelu_new(torch.ones(512, 1024))
 assert settings() == before
-""")
+"""
+    python("-c", script)

@@ -1,14 +1,12 @@
 """The products and attention on a fake GPU: unusual inputs, and those that are left to torch."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
 import layerops
 import workbench
 from conftest import ROOT
+from forked_python import python
 from layerops.dispatch.registry import OPS
 
 
@@ -100,5 +98,4 @@ def test_by_default_torch_gets_the_inputs_that_it_runs_faster(op, case, is_ours)
     ],
 )
 def test_on_a_small_chip_or_with_a_bad_cache(call):
-    command = [sys.executable, ROOT / "tests" / "layerops" / "small_chips.py", *call.split()]
-    subprocess.run(command, check=True, timeout=900)
+    python(ROOT / "tests" / "layerops" / "small_chips.py", *call.split())

@@ -71,6 +71,12 @@ def have_ended(processes):
     return False
 
 
+@pytest.fixture(scope="module")
+def small_template():
+    """What earlier tests made it import would count toward a memory limit."""
+    workbench.shutdown()
+
+
 @pytest.mark.parametrize(
     ("candidate", "kind", "words"),
     [
@@ -81,8 +87,7 @@ def have_ended(processes):
         (hoards, "out_of_memory", "more than 1.5 GB"),
     ],
 )
-def test_a_lost_worker_costs_one_result(candidate, kind, words, monkeypatch):
-    workbench.shutdown()
+def test_a_lost_worker_costs_one_result(candidate, kind, words, monkeypatch, small_template):
     monkeypatch.setenv("WORKBENCH_MEMORY_GB", "1.5")
     report = check(candidate, timeout=20 if candidate is hoards else 2)
     assert [result.status for result in report.results] == ["passed", "failed"]
@@ -153,15 +158,16 @@ workbench.check("quick_gelu", stuck, target="cpu")
 @pytest.mark.slow
 def test_two_hundred_jobs_with_a_quarter_lost():
     workbench.shutdown()
-    check(sound)
     us = psutil.Process()
+    others = set(us.children(recursive=True))
+    check(sound)
     template = workers()[0]
     before = us.num_fds(), us.memory_info().rss, template.memory_info().rss, template.num_fds()
     for job in range(200):
         candidate = (segfaults, hangs, exits)[job // 4 % 3] if job % 4 == 0 else sound
         assert check(candidate, timeout=0.5).status == ("passed" if job % 4 else "failed")
     time.sleep(1)
-    assert len(us.children(recursive=True)) == 3  # The template, the worker and a spare.
+    assert len(set(us.children(recursive=True)) - others) == 3  # Template, worker and spare.
     assert us.num_fds() == before[0] and template.num_fds() <= before[3] + 2
     assert us.memory_info().rss < before[1] + 10 * 2**20
     assert template.memory_info().rss < before[2] + 30 * 2**20
