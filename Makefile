@@ -2,36 +2,41 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PIP := pip install --quiet
-# The fake GPUs need Triton, which only torch's GPU builds bring.
+UV := $(BIN)/uv pip install --quiet --python $(BIN)/python
+# The fake GPUs need Triton, which only torch's GPU builds bring. The argument is the installer.
 TRITON_IF_MISSING = [ "$$(uname)" != Linux ] || $(@D)/bin/python -c "import triton" 2>/dev/null || \
-	$(@D)/bin/$(PIP) "triton>=3.6"
+	$(1) "triton>=3.6"
 # A notebook's cells must share a process. Idle OpenMP threads must not spin on the other's core.
-# By default the files with the fewest tests go last, and the browser's are the longest.
+# tests/conftest.py puts the longest files first, and xdist must keep that order.
 PARALLEL := GOMP_SPINCOUNT=1000 $(BIN)/pytest --nbval --numprocesses 2 --dist loadfile \
 	--no-loadscope-reorder
 # The oldest and the newest torch and Triton that we support.
 PAIR_oldest := "torch==2.11.*" "triton==3.6.*"
 PAIR_newest := torch
+# The tests start hundreds of processes, and each would compile what the install left out.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: lab test test-quick test-all test-slow test-vllm test-versions lint sample screenshots
+.PHONY: parallel-tests
 
 lab: $(INSTALLED)
 	cd notebooks && ../$(BIN)/workbench lab
 
-test: lint
-	$(PARALLEL) -m "not slow and not idle"
-	$(BIN)/pytest -m "idle and not slow"
+test: $(INSTALLED)
+	$(MAKE) --jobs 2 lint parallel-tests
+	$(BIN)/pytest -m "idle and not slow" $$(grep -rl --include '*.py' 'mark.idle' tests)
 
-# With no pretrained model, and so no download.
-test-quick: lint
-	$(PARALLEL) -m "not slow and not idle and not model"
-	$(BIN)/pytest -m "idle and not slow"
+test-quick: $(INSTALLED)
+	$(MAKE) --jobs 2 lint parallel-tests LEFT_OUT="or model or browser or external or sweep"
+
+parallel-tests: $(INSTALLED)
+	$(PARALLEL) -m "not (slow or idle $(LEFT_OUT))"
 
 test-all: test test-slow test-vllm test-versions
 
 # More seeds, mutants, the soak, more models, a Ray cluster, and installs.
 test-slow: $(INSTALLED)
-	$(BIN)/$(PIP) --constraint constraints.txt --editable ".[ray]"
+	$(UV) --constraint constraints.txt --editable ".[ray]"
 	$(BIN)/pytest -m "slow and not vllm"
 
 test-vllm: $(INSTALLED) .venv/vllm/.installed
@@ -44,7 +49,7 @@ test-versions: .venv/oldest/.installed .venv/newest/.installed
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	nice $(BIN)/mypy
 	$(BIN)/lint-imports
 
 sample: $(INSTALLED)
@@ -55,13 +60,16 @@ screenshots: $(INSTALLED)
 	SCREENSHOTS=build/screenshots $(BIN)/pytest -m "" tests/widgets/test_browser.py
 	cp build/screenshots/lab.png docs/lab.png
 
+# pip chooses the build of torch, by the user's own settings for pip. uv is quicker for the rest.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/$(PIP) --constraint constraints.txt --editable ".[dev]"
-	$(TRITON_IF_MISSING)
+	$(BIN)/$(PIP) --no-compile --constraint constraints.txt torch uv
+	$(UV) --constraint constraints.txt --editable ".[dev]"
+	$(call TRITON_IF_MISSING,$(UV))
 	command -v chromium || command -v google-chrome || $(BIN)/playwright install chromium || \
 		echo "The browser tests need Chromium; install it with your package manager."
-	$(BIN)/python -m compileall -q workbench kernels
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing/_internal|transformers/models)/' \
+		.venv/lib workbench kernels || true # A few files are for other versions of Python.
 	touch $@
 
 # PyPI builds the three that go for torch with CUDA. A text model needs none of them.
@@ -74,5 +82,5 @@ $(INSTALLED): pyproject.toml constraints.txt
 .venv/%/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/$(PIP) --upgrade $(PAIR_$*) --editable ".[dev]"
-	$(TRITON_IF_MISSING)
+	$(call TRITON_IF_MISSING,$(@D)/bin/$(PIP))
 	touch $@

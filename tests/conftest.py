@@ -49,7 +49,12 @@ def publish_package(folder):
     return folder / "my_kernels"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.path.suffix == ".ipynb":
+            item.add_marker(pytest.mark.external)
         if item.path.name == "whole_model.ipynb":
             item.add_marker(pytest.mark.model)
+    # The longest files first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: (not item.get_closest_marker("browser"), item.path.suffix == ".py"))

@@ -114,6 +114,7 @@ def pages_with_examples():
             yield pytest.param(page, marks=marks, id=page.stem)
 
 
+@pytest.mark.external
 @pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_the_examples_run_and_print_what_the_page_shows(page, shell, tmp_path, capsys):
     if page.name == "shipping.md":  # It has the reader install a package to promote into.

@@ -35,6 +35,7 @@ def run(*command, cwd, status=0):
     return done.stdout + done.stderr
 
 
+@pytest.mark.external
 def test_a_wheel_in_a_new_environment_checks_a_kernel_from_another_folder(tmp_path):
     """The environment borrows this one's other packages; the slow test installs those too."""
     pip, home, work = [sys.executable, "-m", "pip"], tmp_path / "env", tmp_path / "work"

@@ -28,6 +28,7 @@ def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", ["fake:cuda", "fake:rocm"])
 def test_production_passes_with_no_spills(target):
     report = on_gpu("rms_norm", "triton", target=target)
@@ -38,8 +39,9 @@ def test_production_passes_with_no_spills(target):
     assert "tt.load" in report.observations.kernels[0].ir["ttir"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["one_block", "multiplies_in_half_precision"])
-def test_sound_corpus_kernels_pass(name):
+def test_correct_corpus_kernels_pass(name):
     on_gpu("rms_norm", corpus("right_triton", f"rms_norm__{name}")).assert_passed()
 
 
@@ -147,7 +149,7 @@ def test_an_unclamped_quantiser_fails_and_the_report_says_why():
 
 
 @pytest.mark.parametrize("how", ["descriptors", "a sum of selected lanes"])
-def test_sound_copies(how):
+def test_correct_copies(how):
     by_example("copy", noise(19, 40), how).assert_passed()
 
 

@@ -39,7 +39,7 @@ def test_every_kernel_passes_in_every_mode(op):
 
 
 @pytest.mark.parametrize("name", ["one_block", "multiplies_in_half_precision"])
-def test_sound_corpus_kernels_pass(name):
+def test_correct_corpus_kernels_pass(name):
     check("rms_norm", corpus("right_triton", f"rms_norm__{name}"), dtypes="bf16").assert_passed()
 
 

@@ -59,6 +59,7 @@ def test_a_kernel_wrong_only_on_a_timed_input_wins_nothing():
     assert report.check.passed and (report.status, report.speedup) == ("failed", None)
 
 
+@pytest.mark.external
 def test_a_users_module_is_timed_beside_eager_and_compiled():
     layer = torch.nn.LayerNorm(64)
     report = workbench.bench(layer, layer, example=torch.randn(8, 64), target="cpu", cases="")

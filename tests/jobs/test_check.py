@@ -80,6 +80,7 @@ FAULTS = {
 }  # fmt: skip
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(("file", "name"), CORRECT)
 def test_correct_kernels_pass(file, name, seed):
@@ -105,6 +106,7 @@ def test_faulty_kernels_fail_with_any_seed(file, name, seed):
     assert report.failure.first.kind != "raised" or FAULTS[name][0] == "raised"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.spec.aten])
 def test_torchs_own_fused_ops_pass(op, seed):

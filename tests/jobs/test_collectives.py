@@ -23,6 +23,7 @@ def check(name, **options):
     return workbench.check("all_reduce", corpus("collectives", name), **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("world_size", "dtypes"), [(2, "fp16"), (4, "bf16"), slow(2, None), slow(4, None)]
 )
@@ -41,6 +42,7 @@ def test_each_implementation_passes(name, world_size):
     workbench.check("all_reduce", name, target="cpu", world_size=world_size).assert_passed()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("world_size", [2, slow(4)])
 @pytest.mark.parametrize("barrier", BARRIERS)
 def test_a_copy_with_one_barrier_removed_fails(barrier, world_size, tmp_path):

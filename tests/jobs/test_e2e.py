@@ -31,6 +31,7 @@ def takes_gemmas_weight(x, weight, eps):
     return layerops.gemma_rms_norm(x, weight, eps)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "family",
     ["mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "gpt2", "gptj", "llava", "qwen2_vl"],
@@ -41,6 +42,7 @@ def test_each_family_passes(family):
     assert all(result.calls for result in report.layers) and report.forward_passes <= 6
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("eager", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("target", ["cpu", "fake:spyre"])
 @pytest.mark.parametrize("ops", SELECTIONS)

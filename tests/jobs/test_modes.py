@@ -14,6 +14,7 @@ def check(name, **options):
     )
 
 
+@pytest.mark.external
 def test_an_honest_op_passes_in_every_mode():
     report = check("honest", compile=True)
     report.assert_passed()
@@ -21,6 +22,7 @@ def test_an_honest_op_passes_in_every_mode():
     assert check("honest")  # It can be registered again.
 
 
+@pytest.mark.external
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
@@ -35,6 +37,7 @@ def test_what_works_only_in_eager_mode_is_caught(name, kind):
     assert check(name, compile=True).failure.first.kind == kind
 
 
+@pytest.mark.external
 def test_named_implementations_and_modules_compile():
     workbench.check("rms_norm", "numba", target="cpu", cases="bf16", compile=True).assert_passed()
     layer, x = torch.nn.LayerNorm(8), torch.randn(3, 8)
@@ -48,6 +51,7 @@ def test_a_fake_target_cannot_vouch_for_compiling():
     assert report.status == "could_not_run"
 
 
+@pytest.mark.external
 def test_a_notebooks_lambda_compiles():
     notebook = {"__name__": "__main__"}
     exec("import torch\nSLOPE = 1.702\nmine = lambda x: x * torch.sigmoid(SLOPE * x)", notebook)

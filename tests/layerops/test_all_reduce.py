@@ -18,6 +18,8 @@ from forked_ranks import launcher
 from layerops.collectives import gpu
 from layerops.collectives.backend import reference
 
+pytestmark = pytest.mark.external
+
 
 @pytest.fixture(scope="module")
 def launch(compiled_adders):

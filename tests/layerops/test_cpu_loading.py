@@ -82,6 +82,7 @@ def test_a_full_disk_is_reported_and_the_kernel_runs(is_compiled, monkeypatch, c
     assert [is_compiled(), is_compiled()] == [True, False]
 
 
+@pytest.mark.external
 def test_under_another_layout_the_reference_runs():
     script = """
 import os, pytest, torch, layerops, layerops.cpu.jit, layerops.cpu.threads
@@ -112,6 +113,7 @@ for change in (
     python("-c", script)
 
 
+@pytest.mark.external
 @pytest.mark.parametrize("features", ["+avx2,+fma,+f16c", pytest.param("", marks=pytest.mark.slow)])
 def test_on_an_older_cpu_and_with_nowhere_to_cache(tmp_path, features):
     shutil.copytree(

@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from forked_python import python
+
+pytestmark = pytest.mark.external
 
 
 def test_a_child_keeps_its_threads_unless_they_were_lost_before_the_import():

@@ -28,6 +28,7 @@ def quantised(inputs, groups):
     return words(inputs, 5), noise(groups, 40), words(groups, 5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("op", ["awq_gemm", "attention"])
 def test_the_kernels_that_split_their_sums_pass_and_repeat(op):
     report = workbench.check(op, "triton", target="fake:cuda", dtypes="bf16")
@@ -84,6 +85,7 @@ def test_by_default_torch_gets_the_inputs_that_it_runs_faster(op, case, is_ours)
     assert bool(report.observations.kernels) == is_ours
 
 
+@pytest.mark.external
 @pytest.mark.parametrize(
     "call",
     [

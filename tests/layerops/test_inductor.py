@@ -1,11 +1,14 @@
 """The `compiled` implementation, and how often it compiles."""
 
+import pytest
 import torch
 from torch.testing import assert_close
 
 import layerops
 import workbench
 from layerops.dispatch.registry import OPS
+
+pytestmark = pytest.mark.external
 
 
 def test_the_compiled_implementation_passes():

@@ -9,6 +9,7 @@ from op_calls import PRODUCTS, TUNED
 from workbench.core.case import LAYOUTS
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("op", OPS)
 def test_no_op_has_a_gap_on_the_cpu(op):
     report = workbench.coverage(op, only="numba", targets="cpu")
@@ -32,6 +33,7 @@ def test_torchs_own_op_agrees_with_the_reference(op):
     workbench.check(op, "aten", target="cpu", cases=[""]).assert_passed()
 
 
+@pytest.mark.sweep
 def test_no_op_has_a_gap_on_a_fake_gpu():
     report = workbench.coverage(only="triton", targets="fake:cuda", cases="bf16")
     report.assert_passed()
@@ -60,6 +62,7 @@ def test_an_op_tuned_for_one_device_is_a_gap(monkeypatch):
     assert report.status == "failed" and "no triton one" in str(report)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("target", ["fake:cuda", "fake:rocm"])
 @pytest.mark.parametrize(
     "op", [pytest.param(op, marks=[pytest.mark.slow] * (op in PRODUCTS)) for op in TUNED]

@@ -10,6 +10,8 @@ import workbench
 from layerops.dispatch.registry import OPS
 from op_calls import TUNED, arguments
 
+pytestmark = pytest.mark.sweep
+
 
 def needing_gradients(args):
     return tree_map_only(

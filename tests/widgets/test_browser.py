@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from browser import PATIENCE, opened, write_notebook
 from conftest import ROOT, publish_package
 
+pytestmark = pytest.mark.browser
 KERNEL = """%%kernel rms_norm
 import torch
 

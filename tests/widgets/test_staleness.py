@@ -11,6 +11,7 @@ from browser import PATIENCE, opened, write_notebook
 from conftest import ROOT, publish_package
 from test_browser import photograph
 
+pytestmark = pytest.mark.browser
 START = """\
 import os, pathlib, torch, layerops, workbench
 from workbench import widgets

@@ -175,6 +175,7 @@ def f(x, w, eps):
     assert [peer.name for peer in cell.peers] == ["aten"]
 
 
+@pytest.mark.external
 def test_two_files_compile_in_a_row(file):
     for name in ("first", "second"):
         source = f"def {name}(x):\n    return x.clamp(min=0)\ndef f(x):\n    return {name}(x)\n"
