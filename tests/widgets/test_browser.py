@@ -133,7 +133,7 @@ def test_the_whole_loop_from_a_fault_to_production(tmp_path, theme):
         lab.open("Tune")
         lab.root.get_by_label("Keyword arguments").fill("fused")
         lab.press("Tune")
-        lab.shows("write the settings as")
+        lab.shows("write the values to try as")
         lab.root.get_by_label("Keyword arguments").fill("fused=[True, False]")
         lab.press("Tune")
         lab.shows("2 configs passed")

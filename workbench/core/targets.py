@@ -48,8 +48,12 @@ def fake_names() -> list[str]:
     ]
 
 
+def target_names() -> list[str]:
+    return ["cpu", "cuda", "rocm", *fake_names(), "meta"]
+
+
 def unknown_target(name: str) -> UsageError:
-    choices = ", ".join(["cpu", "cuda", "rocm", "meta", *fake_names()])
+    choices = ", ".join(target_names())
     return UsageError(f"unknown target {name!r}; use one of {choices}, or a device torch knows")
 
 

@@ -12,7 +12,7 @@ from workbench.jobs.base import Job
 from workbench.jobs.implementations import copy_source
 from workbench.views import html
 from workbench.widgets.drafts import Draft
-from workbench.widgets.parts import Panel, labelled, row
+from workbench.widgets.parts import Panel, labelled, row, show_if
 from workbench.workers import pool
 
 
@@ -25,20 +25,19 @@ class AuthorPanel(Panel):
         self._drafts: dict[Path, Draft] = {}
         self.origin = labelled(Dropdown, "Start from", 190)
         self.address = labelled(Text, "or watch", 300, placeholder="my_kernel.py:function")
-        self.editor = Textarea(layout={"width": "98%", "height": "360px"}).add_class(
-            "workbench-editor"
-        )
+        self.editor = Textarea(layout={"width": "98%", "height": "360px"})
+        self.editor.add_class("workbench-editor")
         self.saver, self.listing = self.button("Save and check", self.save), HTML()
         self.loader, self.set_aside = self.button("Load the file", self.load), HTML()
         self.editor.observe(self.guarded(self._on_typing), "value")
-        self.on("implementations", self._offer_origins)
+        self.on("implementations", self._list_origins)
         self.on("snapshot edits", self._draw)
         copy = self.button("Open a copy", lambda: self.start_from(self.origin.value))
         watch = self.button("Watch", lambda: self.watch(self.address.value.strip()))
         top, below = row(self.origin, copy, self.address, watch), row(self.saver, self.loader)
         return [top, self.listing, self.editor, below, self.set_aside]
 
-    def _offer_origins(self) -> None:
+    def _list_origins(self) -> None:
         names = reversed(self.session.implementations or ("reference",))
         self.origin.options = [name for name in names if name != "compiled"]
 
@@ -66,14 +65,14 @@ class AuthorPanel(Panel):
         return path
 
     def save(self) -> None:
-        with self.session.runner.lock:
+        with self.session.lock:
             self._open_draft().save()
             self._draw()
             self.session.start()
 
     def load(self) -> None:
         """Take the file as it is now. Unsaved edits stay below the editor, to copy from."""
-        with self.session.runner.lock:
+        with self.session.lock:
             self._open_draft().load()
             self._draw()
             self.session.error = None
@@ -84,21 +83,20 @@ class AuthorPanel(Panel):
         return self._draft
 
     def _on_typing(self) -> None:
-        with self.session.runner.lock:
+        with self.session.lock:
             if self._draft:
                 self._draft.text = self.editor.value
             self._draw_remarks()
 
     def _draw(self) -> None:
-        offer, self._draft = self.session.candidates.get(self.session.candidate), None
-        if offer and offer.path:
-            path = Path(offer.path).resolve()
+        entry, self._draft = self.session.candidates.get(self.session.candidate), None
+        if entry and entry.path:
+            path = Path(entry.path).resolve()
             self._draft = self._drafts.setdefault(path, Draft(path))
             if not self._draft.has_edits:
                 self._draft.load()
         self.editor.value = self._draft.text if self._draft else ""
-        for part in (self.editor, self.saver, self.loader):
-            part.layout.display = None if self._draft else "none"
+        show_if(self._draft, self.editor, self.saver, self.loader)
         self._draw_remarks()
 
     def _draw_remarks(self) -> None:
@@ -111,9 +109,9 @@ class AuthorPanel(Panel):
             if other.has_edits and other is not draft
         ]
         if draft and is_unsaved:
-            words.append(f"Editing {draft.path.name}; the verdict is of the file as last saved.")
+            words.append(f"Editing {draft.path.name}; the verdict is for the file as last saved.")
         elif draft:
-            words.append(f"Editing {draft.path.name}; a save from any editor checks it again.")
+            words.append(f"Editing {draft.path.name}; saving it in any editor checks it again.")
         source = snapshot.source if snapshot and not draft else None
         self.listing.value = html.panel(html.remarks(words), html.code(source or ""))
         texts = draft.set_aside if draft else ()

@@ -1,4 +1,4 @@
-"""What a widget has been given to judge, to be frozen afresh each time that it looks."""
+"""A widget's candidates and op, of which it takes new snapshots whenever they may have changed."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from workbench.widgets.live_arguments import Followed
 
 @dataclass(frozen=True)
 class Frozen:
-    """A candidate or a layer as it is now, or why it cannot be had."""
+    """A candidate or a layer as it is now, or why it cannot be loaded."""
 
     value: Any = None
     reason: str = ""
@@ -63,10 +63,12 @@ class CandidateEntry:
     path: str | None = None  # Of a candidate that was given by its address.
 
     def __init__(self, candidate: Candidate) -> None:
-        self._cell: tuple[str, str | None] | None = None
+        self.label = name_of(candidate)
+        self.cell: tuple[str, str | None] | None = None  # The name and op of its `%%kernel`.
         self._imported: tuple[Any, bytes | None] = (None, None)
         if isinstance(candidate, str | os.PathLike):
-            file, colon, name = str(candidate).rpartition(":")
+            self.label = str(candidate)
+            file, colon, name = self.label.rpartition(":")
             if colon:  # The notebook may change its folder later.
                 self.path = os.path.abspath(os.path.expanduser(file))
             candidate = f"{self.path}:{name}" if colon else name
@@ -74,23 +76,28 @@ class CandidateEntry:
         if isinstance(candidate, str):
             self._given.variable = None
         if kernel := candidate if isinstance(candidate, cells.CellKernel) else self.kernel():
-            self._cell = (kernel.name, kernel.op)
+            self.cell = (kernel.name, kernel.op)
         self.is_fixed = isinstance(candidate, Snapshot) and not candidate.implementation
 
+    @classmethod
+    def behind(cls, snapshot: Snapshot) -> "CandidateEntry":
+        """The cell, file or function that still gives this very snapshot; else that, fixed."""
+        name = snapshot.name
+        function = getattr(sys.modules["__main__"], name, None)
+        sources = (cells.find(name), function, snapshot.path and f"{snapshot.path}:{name}")
+        entries = (cls(source) for source in sources if source is not None)
+        return next((e for e in entries if e.frozen().key == ("", snapshot.digest)), cls(snapshot))
+
     def kernel(self) -> cells.CellKernel | None:
-        """The `%%kernel` cell that has the last word on it, if one does."""
-        if self._cell:
-            return cells.find(*self._cell)
+        """The `%%kernel` cell that defines it now, if one does."""
+        if self.cell:
+            return cells.find(*self.cell)
         if not self._given.variable:
             return None
         namespace, name = self._given.variable
         if not (kernel := cells.find(name)) or kernel.namespace is not namespace:
             return None
         return kernel if name not in namespace or kernel.binds(name, namespace[name]) else None
-
-    @property
-    def is_a_cell(self) -> bool:
-        return self._cell is not None
 
     def freeze(self) -> Snapshot:
         if kernel := self.kernel():
@@ -112,19 +119,6 @@ class CandidateEntry:
         return f"{path}:{name}" if _content(path) != self._imported[1] else None
 
 
-def source_of(snapshot: Snapshot) -> CandidateEntry:
-    """The cell, file or function that still gives this very snapshot; else that, fixed."""
-    name = snapshot.name
-    function = getattr(sys.modules["__main__"], name, None)
-    for source in (cells.find(name), function, snapshot.path and f"{snapshot.path}:{name}"):
-        if source is not None and (offer := CandidateEntry(source)).frozen().key == (
-            "",
-            snapshot.digest,
-        ):
-            return offer
-    return CandidateEntry(snapshot)
-
-
 class OpEntry:
     """The op; or the user's reference and example, which may be edited as a candidate is."""
 
@@ -140,16 +134,14 @@ class OpEntry:
         self._last = self.first.reference
         if self._last and not isinstance(op, OpRef):
             self._reference = CandidateEntry(op)
-            self._example = (
-                CandidateEntry(example) if isinstance(example, str) else Followed(example)
-            )
+            self._example = (CandidateEntry if isinstance(example, str) else Followed)(example)
             self._kwargs = Followed(kwargs)
 
     def freeze_reference(self) -> Snapshot:
-        offer = self._reference
-        # A `%%kernel` that takes the reference's name is a candidate, and must not judge itself.
-        if offer and (offer.is_a_cell or not offer.kernel()):
-            self._last = offer.freeze()
+        entry = self._reference
+        # A `%%kernel` that takes the reference's name is a candidate, and no new reference.
+        if entry and (entry.cell or not entry.kernel()):
+            self._last = entry.freeze()
         assert self._last
         return self._last
 
@@ -162,9 +154,7 @@ class OpEntry:
 
     def frozen(self) -> Frozen:
         parts = (self._reference, self._example) if self._reference else ()
-        return Frozen.of(
-            self._freeze, [part.path for part in parts if isinstance(part, CandidateEntry)]
-        )
+        return Frozen.of(self._freeze, [getattr(part, "path", None) for part in parts])
 
 
 class ReferenceEntry(CandidateEntry):
@@ -176,7 +166,3 @@ class ReferenceEntry(CandidateEntry):
 
     def freeze(self) -> Snapshot:
         return self._layer.freeze_reference()
-
-
-def label_of(candidate: Candidate) -> str:
-    return str(candidate) if isinstance(candidate, str | os.PathLike) else name_of(candidate)

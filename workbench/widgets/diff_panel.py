@@ -8,8 +8,8 @@ from ipywidgets import HTML, Dropdown
 
 from workbench.core.case import Case
 from workbench.views import figures, html
-from workbench.widgets.drawings import Grid, Plot, plotly_loader
-from workbench.widgets.parts import Panel, labelled, row
+from workbench.widgets.drawings import Grid, Plot, plotly_loader, show_figures
+from workbench.widgets.parts import Panel, labelled, row, show_if
 
 _NEAR_ROWS, _NEAR_COLUMNS = 4, 12
 
@@ -30,8 +30,8 @@ class DiffPanel(Panel):
         controls = row(
             self.bound(labelled(Dropdown, "Against", 200), "against", others),
             self.outputs,
-            self.button("Zoom to the worst", self.zoom_to_worst),
-            self.button("Show all", self.zoom_out),
+            self.button("Zoom to the worst element", self.zoom_to_worst),
+            self.button("Zoom out", self.zoom_out),
             self.caption,
         )
         below = row(self.histogram, self.worst, align_items="flex-start")
@@ -50,15 +50,12 @@ class DiffPanel(Panel):
     def zoom_to_worst(self) -> None:
         if self.session.diff and self.session.diff.worst:
             row, column = self.session.diff.worst[0].row, self.session.diff.worst[0].column
-            self.zoom(
-                (row - _NEAR_ROWS, row + _NEAR_ROWS + 1),
-                (column - _NEAR_COLUMNS, column + _NEAR_COLUMNS + 1),
-            )
+            rows = row - _NEAR_ROWS, row + _NEAR_ROWS + 1
+            self.zoom(rows, (column - _NEAR_COLUMNS, column + _NEAR_COLUMNS + 1))
 
     def _on_drag(self, rows: list[float], columns: list[float]) -> None:
-        self.zoom(
-            *((math.floor(min(ends) + 0.5), math.ceil(max(ends) + 0.5)) for ends in (rows, columns))
-        )
+        spans = ((math.floor(min(e) + 0.5), math.ceil(max(e) + 0.5)) for e in (rows, columns))
+        self.zoom(*spans)
 
     def _on_click(self) -> None:
         if self.grid.selected in range(len(self.session.grid)):
@@ -85,16 +82,15 @@ class DiffPanel(Panel):
     def _draw_selection(self) -> None:
         cases, case = [result.case for result in self.session.grid], self.session.case
         self.grid.selected = cases.index(case) if case in cases else -1
-        self.caption.value = html.panel(html.remarks([str(case)] if case else []))
+        self.caption.value = html.note(str(case or ""))
 
     def _draw_diff(self) -> None:
         diff = self.session.diff
         self.worst.value = html.diff_html(diff) if diff else ""
         plots = figures.of_diff(diff) if diff else []
-        self.heatmap.show(plots[0] if plots else None)
-        self.histogram.show(plots[1] if plots else None)
-        self.histogram.layout.display = None if plots else "none"
-        self.outputs.layout.display = None if diff and len(diff.outputs) > 1 else "none"
+        show_figures((self.heatmap, self.histogram), plots)
+        show_if(plots, self.histogram)
+        show_if(diff and len(diff.outputs) > 1, self.outputs)
         if diff and not diff.problem:
             self.outputs.options = [diff.output, *(n for n in diff.outputs if n != diff.output)]
             self.outputs.value = diff.output

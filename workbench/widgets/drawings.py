@@ -1,8 +1,9 @@
 """The widgets that draw for themselves in the page."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from importlib.resources import files
+from itertools import zip_longest
 from typing import Any
 
 import anywidget
@@ -83,14 +84,17 @@ class Plot(Drawing):
         self._on_zoom = on_zoom
         self.on_msg(self._on_message)
 
-    def show(self, figure: Figure | None) -> None:
-        self.figure = figure
-
     def _on_message(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
         if "needs" in message:  # Outside JupyterLab, the page has no copy.
             self.send({}, [(files("plotly") / "package_data" / "plotly.min.js").read_bytes()])
         else:
             self._on_zoom(**message)
+
+
+def show_figures(plots: Iterable[Plot], figures: Iterable[Figure]) -> None:
+    """A plot for which there is no figure is cleared."""
+    for plot, figure in zip_longest(plots, figures):
+        plot.figure = figure
 
 
 def plotly_loader() -> Any:

@@ -1,4 +1,4 @@
-"""Earlier runs: what each edit changed, and any version back."""
+"""Earlier runs: what each edit changed, and a way back to any version."""
 
 import json
 from collections.abc import Sequence
@@ -63,7 +63,7 @@ class HistoryPanel(Panel):
 
     def _draw_run(self) -> None:
         """The chosen run; until there is one, the newest."""
-        with self.session.runner.lock:
+        with self.session.lock:
             if self.runs.options:
                 self._describe(self.runs.value or self.runs.options[0][1])
 
@@ -76,9 +76,7 @@ class HistoryPanel(Panel):
             if before := history.before(run.id):
                 parts.append(_banner(before, "Before the edit, run"))
                 parts.append(html.code(history.changes(before.id, run.id)))
-            parts.append(
-                html.folded("its source", html.code(history.snapshot(run.id).source or ""))
-            )
+            parts.append(html.folded("source", html.code(history.snapshot(run.id).source or "")))
         except UsageError as reason:
             parts.append(html.remarks([str(reason)]))
-        self.body.value = html.panel(*parts, html.folded("its report", html.code(run.report)))
+        self.body.value = html.panel(*parts, html.folded("report", html.code(run.report)))

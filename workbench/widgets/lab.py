@@ -26,11 +26,8 @@ class Lab(Panel):
         session = self.session
         self.picker, self.verdict = Picker(session), VerdictPanel(session)
         self.diff, self.time, self.tune = DiffPanel(session), TimePanel(session), TunePanel(session)
-        self.author, self.history, self.ship = (
-            AuthorPanel(session),
-            HistoryPanel(session),
-            ShipPanel(session),
-        )
+        self.author, self.history = AuthorPanel(session), HistoryPanel(session)
+        self.ship = ShipPanel(session)
         tabs = {
             "Diff": self.diff,
             "Report": self.verdict,

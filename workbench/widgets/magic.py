@@ -1,7 +1,6 @@
-"""`%%kernel [op] [function]`: runs a cell, and offers its function to every widget."""
+"""`%%kernel [op] [function]`: runs a cell, and gives its function to every widget."""
 
 import ast
-import difflib
 import hashlib
 import linecache
 import re
@@ -14,8 +13,7 @@ from workbench.candidates import cells
 from workbench.candidates.cells import CellKernel
 from workbench.candidates.snapshot import Chunk
 from workbench.core.declarations import declared
-from workbench.widgets.cell_runs import follow_cells
-from workbench.widgets.lifetime import running_cell
+from workbench.widgets.cell_runs import DEFINITION, follow_cells, running_cell
 
 
 def _last_launcher(cell: str) -> str | None:
@@ -23,7 +21,7 @@ def _last_launcher(cell: str) -> str | None:
     try:
         functions = [node for node in ast.parse(cell).body if isinstance(node, ast.FunctionDef)]
     except SyntaxError:
-        return next(reversed(re.findall(r"^def\s+(\w+)", cell, re.MULTILINE)), None)
+        return next(reversed(DEFINITION.findall(cell)), None)
     plain = [f for f in functions if not any("jit" in ast.unparse(d) for d in f.decorator_list)]
     return next((function.name for function in reversed(plain or functions)), None)
 
@@ -41,15 +39,11 @@ def _require_known(op: str, name: str, namespace: dict[str, Any]) -> None:
     if op in layers or (op != name and callable(namespace.get(op))):
         return
     from layerops.collectives.entry import NAME
-    from layerops.dispatch.registry import OPS
+    from layerops.dispatch.registry import OPS, unknown
 
     if op not in (known := sorted({*OPS, NAME, *layers})):
-        close = difflib.get_close_matches(op.lower(), known, n=1)
-        fix = f"did you mean {close[0]!r}?" if close else f"the ops are {', '.join(known)}."
-        raise UsageError(
-            f"unknown op {op!r}; {fix} For a layer of your own, define its reference or open "
-            "its Lab first, or leave the op out."
-        )
+        own = "For a layer of your own, first define its reference or open its Lab, or name no op."
+        raise UsageError(f"{unknown('op', op, known)}\n{own}")
 
 
 def _withdraw(reason: str, is_outdated: Callable[[cells.CellKernel], bool]) -> None:
@@ -68,16 +62,12 @@ def load_ipython_extension(shell: Any) -> None:
 
         try:
             if any(extra) or not name:
-                raise UsageError(
-                    "write `%%kernel op` above a cell that defines the kernel's function"
-                )
+                raise UsageError("write `%%kernel op` above a cell that defines a function")
             if op:
                 _require_known(op, name, namespace)
         except UsageError as error:
-            names = (name, _last_launcher(cell))
-            _withdraw(
-                f"its cell did not run: {error}", lambda k: k.name in names or is_from_here(k)
-            )
+            reason, names = f"its cell did not run: {error}", (name, _last_launcher(cell))
+            _withdraw(reason, lambda k: k.name in names or is_from_here(k))
             raise
         _withdraw(f"its cell is now for {op}", lambda k: is_from_here(k) and not k.is_for(op))
 

@@ -1,6 +1,7 @@
 """What the panels are built from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import ipywidgets
@@ -9,28 +10,68 @@ from workbench.api.check import CheckReport
 from workbench.core.errors import UsageError
 from workbench.core.tracebacks import describe
 from workbench.views import html
+from workbench.widgets.cell_runs import until_its_cell_runs_again
 from workbench.widgets.drawings import Connection
-from workbench.widgets.lifetime import until_its_cell_runs_again
+from workbench.widgets.runner import Runner
 from workbench.widgets.session import Session
 
 
 def row(*children: Any, **layout: Any) -> Any:
-    return ipywidgets.HBox(
-        children, layout={"flex_flow": "row wrap", "align_items": "center"} | layout
-    )
+    layout = {"flex_flow": "row wrap", "align_items": "center"} | layout
+    return ipywidgets.HBox(children, layout=layout)
 
 
 def labelled(kind: Any, label: str, width: int, **options: Any) -> Any:
-    style, layout = (
-        {"description_width": "initial"},
-        {"width": f"{width}px", "margin": "2px 12px 2px 2px"},
-    )
-    return kind(description=label, style=style, layout=layout, **options)
+    layout = {"width": f"{width}px", "margin": "2px 12px 2px 2px"}
+    return kind(description=label, style={"description_width": "initial"}, layout=layout, **options)
 
 
-def error_html(error: Exception) -> str:
-    words = str(error) if isinstance(error, UsageError) else describe(error)
-    return html.panel(html.banner("failed", "", "ERROR"), html.code(words))
+def show_if(condition: object, *widgets: Any) -> None:
+    for widget in widgets:
+        widget.layout.display = None if condition else "none"
+
+
+def menu(choices: Iterable[Any], current: Any) -> list[tuple[str, Any]]:
+    """A dropdown's options, from values or (label, value) pairs, and the current value."""
+    pairs = [each if isinstance(each, tuple) else (each, each) for each in choices]
+    is_listed = any(value == current for _, value in pairs)
+    return pairs if is_listed else [*pairs, (getattr(current, "name", str(current)), current)]
+
+
+def button(runner: Runner, label: str, action: Callable[[], object]) -> Any:
+    made = ipywidgets.Button(description=label, layout={"width": "auto"})
+    made.on_click(runner.guarded(action))
+    return made
+
+
+def pending_banner(runner: Runner, subject: str) -> str:
+    return html.banner("could_not_run", subject, "CHECKING" if runner.activity else "NO VERDICT")
+
+
+def status_bar(runner: Runner, run: Callable[[], None], banner: Callable[[], str], on: str) -> Any:
+    """The verdict, the progress and any error. `on` names more traits that `banner` reads."""
+    verdict = ipywidgets.HTML(layout={"flex": "1 1 300px"}).add_class("workbench-verdict")
+    doing, error = ipywidgets.HTML(), ipywidgets.HTML()
+    bar = ipywidgets.IntProgress(layout={"width": "110px", "height": "14px"})
+    cancel, again = button(runner, "Cancel", runner.cancel), button(runner, "Run again", run)
+
+    def draw_progress() -> None:
+        bar.max, bar.value = max(runner.progress[1], 1), runner.progress[0]
+        doing.value = html.note(runner.activity)
+        show_if(runner.activity, bar, cancel)
+        show_if(not runner.activity, again)
+
+    def draw_error() -> None:
+        error.value = ""
+        if raised := runner.error:
+            words = str(raised) if isinstance(raised, UsageError) else describe(raised)
+            error.value = html.panel(html.banner("failed", "", "ERROR"), html.code(words))
+        show_if(raised, error)
+
+    runner.on(f"report activity {on}", lambda: setattr(verdict, "value", html.panel(banner())))
+    runner.on("activity progress", draw_progress)
+    runner.on("error", draw_error)
+    return ipywidgets.VBox([row(verdict, doing, bar, cancel, again, min_height="36px"), error])
 
 
 class Panel(ipywidgets.VBox):
@@ -41,13 +82,15 @@ class Panel(ipywidgets.VBox):
         self.add_class("workbench-panel")
         is_shared = isinstance(op, Session)
         self.session: Session = op if is_shared else Session(op, candidate, **options)
-        with self.session.runner.lock:
-            status = [] if is_shared else [self._status()]
-            self.children = [*status, *self.build(), Connection(self, self.session.runner.lock)]
-        self._owns_session = not is_shared
+        session, self._owns_session = self.session, not is_shared
+        self.on, self.guarded, self.button = session.on, session.guarded, partial(button, session)
+        with session.lock:
+            traits = "candidate is_closed"
+            top = [] if is_shared else [status_bar(session, session.start, self._banner, traits)]
+            self.children = [*top, *self.build(), Connection(self, session.lock)]
         if not is_shared:
-            self.session.start()
-            until_its_cell_runs_again(self.session.close)
+            session.start()
+            until_its_cell_runs_again(session.close)
 
     def build(self) -> Sequence[Any]:
         raise NotImplementedError
@@ -61,30 +104,7 @@ class Panel(ipywidgets.VBox):
             self.session.close()
         super().close()
 
-    def guarded(self, callback: Callable[[], object]) -> Callable[..., None]:
-        """In a browser, a callback's error would reach only the log. This shows it too."""
-
-        def run(*_: object) -> None:
-            try:
-                callback()
-            except Exception as error:
-                self.session.fail(error)
-                raise
-
-        return run
-
-    def on(self, names: str, draw: Callable[[], object]) -> None:
-        self.session.observe(self.guarded(draw), names.split())
-        draw()
-
-    def button(self, label: str, action: Callable[[], object]) -> Any:
-        button = ipywidgets.Button(description=label, layout={"width": "auto"})
-        button.on_click(self.guarded(action))
-        return button
-
-    def bound(
-        self, control: Any, name: str, choices: Callable[[], Sequence[Any]] | None = None
-    ) -> Any:
+    def bound(self, control: Any, name: str, choices: Callable[[], Any] | None = None) -> Any:
         """A control that shows and sets one of the session's choices."""
         is_drawing = False
 
@@ -93,8 +113,7 @@ class Panel(ipywidgets.VBox):
             is_drawing, value = True, getattr(self.session, name)
             try:
                 if choices:
-                    pairs = [c if isinstance(c, tuple) else (c, c) for c in choices()]
-                    control.options = pairs + [(value, value)] * all(v != value for _, v in pairs)
+                    control.options = menu(choices(), value)
                 control.value = value
             finally:
                 is_drawing = False
@@ -107,46 +126,15 @@ class Panel(ipywidgets.VBox):
         control.observe(self.guarded(choose), "value")
         return control
 
-    def _status(self) -> Any:
-        session = self.session
-        verdict, error, doing = (ipywidgets.HTML() for _ in range(3))
-        verdict.add_class("workbench-verdict")
-        bar = ipywidgets.IntProgress(layout={"width": "110px", "height": "14px"})
-        cancel, again = (
-            self.button("Cancel", session.cancel),
-            self.button("Run again", session.start),
-        )
-
-        def draw_verdict() -> None:
-            if (report := session.report) is not None:
-                words = html.check_banner(report)
-                if session.candidates[session.candidate].is_fixed:
-                    words += html.remarks(
-                        [f"{session.candidate} is a kept version: edits do not reach it."]
-                    )
-            elif session.is_closed:
-                words = html.banner("could_not_run", "it follows the code no further", "CLOSED")
-            else:
-                label = "CHECKING" if session.activity else "NO VERDICT"
-                words = html.banner("could_not_run", session.candidate, label)
-            verdict.value = html.panel(words)
-
-        def draw_progress() -> None:
-            bar.max, bar.value = max(session.progress[1], 1), session.progress[0]
-            doing.value = html.panel(html.remarks([session.activity]))
-            for part in (bar, cancel):
-                part.layout.display = None if session.activity else "none"
-            again.layout.display = "none" if session.activity else None
-
-        def draw_error() -> None:
-            error.value = error_html(session.error) if session.error else ""
-            error.layout.display = None if session.error else "none"
-
-        self.on("report activity candidate is_closed", draw_verdict)
-        self.on("activity progress", draw_progress)
-        self.on("error", draw_error)
-        verdict.layout.flex = "1 1 300px"
-        return ipywidgets.VBox([row(verdict, doing, bar, cancel, again, min_height="36px"), error])
+    def _banner(self) -> str:
+        session, name = self.session, self.session.candidate
+        if session.report is not None:
+            fixed = [f"{name} is a saved version, so your edits do not change it."]
+            notes = html.remarks(fixed * session.candidates[name].is_fixed)
+            return html.check_banner(session.report) + notes
+        if session.is_closed:
+            return html.banner("could_not_run", "this widget no longer follows your code", "CLOSED")
+        return pending_banner(session, name)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.session.layer.name!r})"

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,32 +21,31 @@ from workbench.core.declarations import FakeDevice
 from workbench.core.errors import UsageError
 from workbench.core.reports.check import FATAL_KINDS
 from workbench.core.reports.diff import Diff
+from workbench.core.targets import Target
 from workbench.jobs.base import Job
 from workbench.jobs.implementations import list_implementations
-from workbench.widgets.candidate_list import (
-    CandidateEntry,
-    Frozen,
-    OpEntry,
-    ReferenceEntry,
-    label_of,
-    source_of,
-)
-from workbench.widgets.runner import Runner, Task
+from workbench.widgets.candidate_list import CandidateEntry, Frozen, OpEntry, ReferenceEntry
+from workbench.widgets.runner import Work
 from workbench.widgets.state import ALL, State
 from workbench.widgets.watcher import Watcher, job_environment, production
 from workbench.workers import pool
 
 _CHECK, _DIFF, _LIST, ACTION, _GRID, _QUICK_TIMING, _TIMING = range(7)
+_QUICK_PEERS = ["eager", "aten", "vllm", "liger", PRODUCTION]
 
 
-class _Seen(NamedTuple):
+class _Sources(NamedTuple):
     """All that the results depend on, beside the choices."""
 
     layer: Frozen
     candidate: Frozen
     against: Frozen
-    key: object  # Of the layer, the candidate and their surroundings.
+    key: object  # Of the layer, the candidate and the environment.
     production: object
+
+
+def _is_fatal(report: CheckReport) -> bool:
+    return report.failure is not None and report.failure.first.kind in FATAL_KINDS
 
 
 class Session(State):
@@ -75,19 +73,15 @@ class Session(State):
         super().__init__(layer, target, **choices, cluster=cluster, dtype=dtype_name(dtype))
         self.history = History(history)
         self.wanted: set[str] = set()
-        self.runner = Runner(self._on_start, self.fail)
         self.candidates: dict[str, CandidateEntry] = {}
-        self._seen: _Seen | None = None
+        self._seen: _Sources | None = None
         self._has_compiled_peer: set[Any] = set()
-        self._progress_shown = 0.0
-        if layer.reference:
-            self.candidate = self._offer("reference", ReferenceEntry(self._layer))
-        else:
-            self.candidate = self._register(PRODUCTION)
+        default = ReferenceEntry(self._layer) if layer.reference else PRODUCTION
+        self.candidate = self._register(default)
         for kernel in [*cells.kernels.values()]:
             self.on_kernel(kernel)
         if isinstance(op, OpRef) and isinstance(candidate, Snapshot):  # From a model's report.
-            self.candidate = self._offer(candidate.name, source_of(candidate))
+            self.candidate = self._register(CandidateEntry.behind(candidate), candidate.name)
         elif candidate is not None:
             self.candidate = self._register(candidate)
         self._watcher = Watcher(self)
@@ -97,30 +91,28 @@ class Session(State):
         return self.layer.name
 
     def start(self) -> None:
-        """Check afresh, and from now on follow every change."""
+        """Check again, and from now on follow every change."""
         self._is_started, self.is_closed = True, False
         self.refresh()
 
     def want(self, result: str) -> None:
-        """A widget asks for "diff" or "timing", which are not worked out for nobody."""
-        with self.runner.lock:
+        """A widget asks for "diff" or "timing", which are computed only if one does."""
+        with self.lock:
             self.wanted.add(result)
             if self.report is not None:
                 self._follow_up()
 
     def add(self, candidate: Candidate, name: str | None = None) -> None:
-        """Offer this candidate, and choose it."""
-        with self.runner.lock:
+        """Add this candidate to the menu, and choose it."""
+        with self.lock:
             name = self._register(candidate, name)
             if self.candidate == name:
                 self.refresh()
             self.candidate = name
 
-    def _register(self, candidate: Candidate, name: str | None = None) -> str:
-        return self._offer(name or label_of(candidate), CandidateEntry(candidate))
-
-    def _offer(self, name: str, offer: CandidateEntry) -> str:
-        self.candidates[name] = offer
+    def _register(self, candidate: Candidate | CandidateEntry, name: str | None = None) -> str:
+        entry = candidate if isinstance(candidate, CandidateEntry) else CandidateEntry(candidate)
+        self.candidates[name := name or entry.label] = entry
         self.names = tuple(self.candidates)
         return name
 
@@ -128,50 +120,33 @@ class Session(State):
         if kernel.is_for(self.op) and not self.is_closed:
             self.add(kernel)
 
-    def wait(self, timeout: float | None = None) -> CheckReport | None:
-        """The verdict, once all work is done. Raises what went wrong in the background."""
-        self.catch_up()
-        self.runner.wait(timeout, self.cancel)
-        if self.error:
-            raise self.error
-        return self.report
-
-    def cancel(self) -> None:
-        with self.runner.lock:
-            self.runner.clear()
-            self.activity = ""
-
     def close(self) -> None:
-        """It follows the code no further, so its results go too."""
-        with self.runner.lock:
+        """Stop following the code, and clear the results."""
+        with self.lock:
             self._is_started, self.is_closed = False, True
             self._watcher.stop()
             self.cancel()
             self._forget()
             self.edits += 1
 
-    def fail(self, error: Exception) -> None:
-        self.error = error
-
     @observe("candidate", "target", "cluster", "dtype", "values", "shape", "backward")
     def refresh(self, change: Any = None) -> None:
         if self._is_started:
-            with self.runner.lock:
-                self._begin(self._look())
+            with self.lock:
+                self._begin(self._freeze())
 
     def catch_up(self) -> None:
-        """Work out again whatever a change to the code, its inputs or production has outdated."""
-        with self.runner.lock:
+        with self.lock:
             if not (self._is_started and (before := self._seen)):
                 return
-            seen = self._seen = self._look()
+            seen = self._seen = self._freeze()
             if seen.key != before.key or seen.production != before.production:
                 self._begin(seen, is_an_edit=seen.key != before.key)
             elif seen.against.key != before.against.key:
                 self.diff = None
                 self._show_diff()
 
-    def _look(self) -> _Seen:
+    def _freeze(self) -> _Sources:
         for name in filter(None, (self.candidate, self.against)):
             if name not in self.candidates:
                 self._register(name)
@@ -179,14 +154,14 @@ class Session(State):
         against = self.candidates[self.against].frozen() if self.against else Frozen()
         self._watcher.watch([*layer.files, *candidate.files, *against.files])
         key = (layer.key, candidate.key, job_environment())
-        return _Seen(layer, candidate, against, key, production())
+        return _Sources(layer, candidate, against, key, production())
 
     def _forget(self) -> None:
         self.report = self.case = self.diff = self.timing = self.error = None
         self.grid, self.is_timing_unfinished = (), False
 
-    def _begin(self, seen: _Seen, is_an_edit: bool = True) -> None:
-        self.runner.clear(but=None if is_an_edit else ACTION)
+    def _begin(self, seen: _Sources, is_an_edit: bool = True) -> None:
+        self._drop_tasks(but=None if is_an_edit else ACTION)
         self._forget()
         self._seen, self.activity = seen, "checking"
         self.layer = seen.layer.value or self.layer
@@ -195,17 +170,13 @@ class Session(State):
         work = partial(self._check, self.snapshot)
         if reason := seen.layer.reason or seen.candidate.reason:
             work = partial(self._explain, reason)
-        self.runner.submit(Task(_CHECK, "checking", work, self._on_report))
+        self.submit(_CHECK, "checking", work, self._on_report)
 
     def _explain(self, reason: str, stop: threading.Event) -> CheckReport:
         return CheckReport(self.op, name_of(self.candidate), self.where().name, reason=reason)
 
-    def _on_start(self, label: str) -> None:
-        self.activity, self.progress = label, (0, 0)
-
-    def show_progress(self, done: int, planned: int) -> None:
-        if time.monotonic() - self._progress_shown > 0.15:
-            self._progress_shown, self.progress = time.monotonic(), (done, planned)
+    def count_cases(self, report: CheckReport) -> None:
+        self.show_progress(len(report.results), report.planned)
 
     def _check(
         self, candidate: Candidate, stop: threading.Event, keep_going: bool = False
@@ -217,7 +188,7 @@ class Session(State):
             cases=self.cases,
             backward=self.backward,
             keep_going=keep_going,
-            on_result=lambda report: self.show_progress(len(report.results), report.planned),
+            on_result=self.count_cases,
             cancel=stop,
             echo=False,
         )
@@ -229,7 +200,7 @@ class Session(State):
         self.case = shown and shown.case
         self._follow_up()
         if not self.layer.reference and not self.implementations:
-            self.runner.submit(Task(_LIST, "listing implementations", self._list, self._on_list))
+            self.submit(_LIST, "listing implementations", self._list, self._on_list)
         self._remember(report)
 
     def _remember(self, report: Any) -> None:
@@ -247,28 +218,24 @@ class Session(State):
                 self._register(Snapshot(name, implementation=True))
 
     def _follow_up(self) -> None:
-        report, submit = self.report, self.runner.submit
-        if report.status == "could_not_run" or (
-            report.failure and report.failure.first.kind in FATAL_KINDS
-        ):
+        if (report := self.report).status == "could_not_run" or _is_fatal(report):
             return
         if "diff" in self.wanted and self.diff is None:
             self._show_diff()
             if report.failure and len(self.grid) < report.planned:
                 work = partial(self._check, self.snapshot, keep_going=True)
-                submit(Task(_GRID, "running the other cases", work, self._on_grid))
+                self.submit(_GRID, "running the other cases", work, self._on_grid)
         if "timing" in self.wanted and self.timing is None:
             # torch.compile takes many seconds the first time, so the other peers go ahead of it.
-            is_fake = report.target.startswith("fake") or report.target == "meta"
             is_new = (self.target, self.dtype, self.shape) not in self._has_compiled_peer
-            is_staged = not (is_fake or self.layer.world_size)
+            is_staged = not (Target(report.target).is_fake or self.layer.world_size)
             is_quick_enough = bool(is_staged and report.failure)
             self.is_timing_unfinished = True
             if is_quick_enough or (is_staged and is_new):
                 deliver = partial(self._on_quick_timing, is_quick_enough)
-                submit(Task(_QUICK_TIMING, "timing", partial(self._time, True), deliver))
+                self.submit(_QUICK_TIMING, "timing", partial(self._time, True), deliver)
             if not is_quick_enough:
-                submit(Task(_TIMING, "timing", partial(self._time, False), self._on_timing))
+                self.submit(_TIMING, "timing", partial(self._time, False), self._on_timing)
 
     def _on_grid(self, report: CheckReport) -> None:
         if len(report.results) > len(self.grid):
@@ -281,16 +248,15 @@ class Session(State):
 
     @observe("case")
     def _on_case(self, change: Any) -> None:
-        with self.runner.lock, self.hold_trait_notifications():
+        with self.lock, self.hold_trait_notifications():
             self.output = self.window = self.diff = None
         self._show_diff()
 
     @observe("output", "window")
     def _show_diff(self, change: Any = None) -> None:
-        with self.runner.lock:
-            if self.case is None or self.report is None or "diff" not in self.wanted:
-                return
-            if self.report.failure and self.report.failure.first.kind in FATAL_KINDS:
+        with self.lock:
+            is_wanted = self.case is not None and "diff" in self.wanted
+            if not is_wanted or self.report is None or _is_fatal(self.report):
                 return
             assert self._seen
             against = self._seen.against
@@ -305,14 +271,10 @@ class Session(State):
                 where: Any = self.where()
                 return diff(*given, **view, target=where, backward=self.backward, cancel=stop)
 
-            self.runner.submit(
-                Task(_DIFF, "drawing the diff", work, partial(setattr, self, "diff"))
-            )
+            self.submit(_DIFF, "drawing the diff", work, partial(setattr, self, "diff"))
 
     def _time(self, is_quick: bool, stop: threading.Event) -> Any:
-        others = (
-            ["eager"] if self.layer.reference else ["eager", "aten", "vllm", "liger", PRODUCTION]
-        )
+        others = ["eager"] if self.layer.reference else _QUICK_PEERS
         return bench(
             self.layer,
             self.snapshot,
@@ -334,12 +296,10 @@ class Session(State):
         if not timing.is_fake:
             self._remember(timing)
 
-    def act(
-        self, label: str, work: Callable[[threading.Event], Any], deliver: Callable[[Any], None]
-    ) -> None:
+    def act(self, label: str, work: Work, deliver: Callable[[Any], None]) -> None:
         """Run a widget's own job, on the current candidate. An edit cancels it."""
-        with self.runner.lock:
+        with self.lock:
             self.error = None
             if self.snapshot is None:
-                raise UsageError("there is no candidate that loads")
-            self.runner.submit(Task(ACTION, label, work, deliver))
+                raise UsageError("the candidate does not load; fix it first")
+            self.submit(ACTION, label, work, deliver)

@@ -23,10 +23,8 @@ class ShipPanel(Panel):
         self.writer = self.button("Write these files", self.write)
         self.on("edits", lambda: self._draw(None))
         share = self.button("Save the report as HTML", self._save_as_shown)
-        return [
-            row(self.button("Promote…", self.preview), self.writer, share, self.saved),
-            self.body,
-        ]
+        buttons = row(self.button("Promote…", self.preview), self.writer, share, self.saved)
+        return [buttons, self.body]
 
     def preview(self, into: str | None = None) -> None:
         """Run the exhaustive check, and show what a promotion would write."""
@@ -35,17 +33,14 @@ class ShipPanel(Panel):
         given = session.layer, session.snapshot
 
         def work(stop: threading.Event) -> Promotion:
-            def progress(report: Any) -> None:
-                session.show_progress(len(report.results), report.planned)
-
-            where: Any = session.where()
-            return plan_promotion(*given, into=into, target=where, on_result=progress, cancel=stop)
+            where, count = session.where(), session.count_cases
+            return plan_promotion(*given, into=into, target=where, on_result=count, cancel=stop)
 
         self._draw(None)
         session.act("checking exhaustively", work, self._draw)
 
     def write(self) -> None:
-        with self.session.runner.lock:
+        with self.session.lock:
             self.session.catch_up()
             if self.promotion is None:
                 raise UsageError("there is nothing to write; preview the promotion first")
@@ -56,16 +51,15 @@ class ShipPanel(Panel):
     def save_html(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Wait for the verdict, and save one offline page: at `path`, or under a new name."""
         session = self.session
-        with session.runner.lock:
-            session.catch_up()
-            session.runner.wait(None, session.cancel, lambda: session.report is not None)
+        with session.lock:
+            session.wait_until(lambda: session.report is not None)
             return self._save_as_shown(path)
 
     def _save_as_shown(self, path: str | os.PathLike[str] | None = None) -> Path:
         from workbench.views.page import save_html
 
         session = self.session
-        with session.runner.lock:
+        with session.lock:
             session.catch_up()
             shown, snapshot = (session.report, session.diff, session.timing), session.snapshot
             is_unfinished = session.is_timing_unfinished
@@ -76,7 +70,7 @@ class ShipPanel(Panel):
         source = snapshot and snapshot.source
         saved = save_html(path, *shown, source=source, is_timing_unfinished=is_unfinished)
         words = f"Saved {saved}" + ", before the timing had finished" * is_unfinished
-        self.saved.value = html.panel(html.remarks([words]))
+        self.saved.value = html.note(words)
         return saved
 
     def _draw(self, promotion: Promotion | None) -> None:

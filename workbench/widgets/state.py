@@ -3,7 +3,7 @@
 from typing import Any
 
 from traitlets import Any as Anything
-from traitlets import Bool, HasTraits, Int, Tuple, Unicode
+from traitlets import Bool, Int, Tuple, Unicode
 
 from workbench.candidates.op_ref import OpRef
 from workbench.core import targets
@@ -12,12 +12,13 @@ from workbench.core.declarations import FakeDevice
 from workbench.core.errors import UsageError
 from workbench.core.targets import Target
 from workbench.jobs import target_choice
+from workbench.widgets.runner import Runner
 
 ALL, AUTO = "all", "default"
 _MOST_TIMED_ELEMENTS = 5_000_000  # Unless a shape is asked for: an edit should be timed in seconds.
 
 
-class State(HasTraits):
+class State(Runner):
     # The choices.
     candidate = Unicode()
     target = Unicode(AUTO)
@@ -30,20 +31,16 @@ class State(HasTraits):
     against = Unicode()  # the candidate that it is compared with,
     output = Anything()  # and the part of it that is shown.
     window = Anything()
-    # The results. Each is None from the moment that it no longer describes the choices.
-    report = Anything()
+    # The results, beside `report`. Each is cleared as soon as it no longer describes the choices.
     grid = Tuple()
     diff = Anything()
     timing = Anything()
-    error = Anything()
     # The state.
     snapshot = Anything()
     names = Tuple()
     implementations = Tuple()  # The op's own, once a worker has listed them.
-    activity = Unicode()
-    progress = Tuple((0, 0))
     last_run = Anything()
-    edits = Int()  # Counts the fresh starts, but for those that only a change in production causes.
+    edits = Int()  # Counts the restarts, except those that only a change in production causes.
     is_timing_unfinished = Bool(False)  # A timing is still to come, or was cancelled.
     is_closed = Bool(False)
 
@@ -77,9 +74,7 @@ class State(HasTraits):
             ("Input", self.values, case.values),
         ):
             if chosen != ALL and dtype_name(chosen) != written:
-                raise UsageError(
-                    f"{menu} is {chosen}, but Shape says {written}; change one of them"
-                )
+                raise UsageError(f"{menu} is {chosen}, but Shape says {written}; change either")
         case = case.changed(dtype="") if case.dtype == ALL else case
         families = (*[EXAMPLE] * bool(self.layer.reference), *VALUES)
         return [case.changed(values=each) for each in families] if case.values == ALL else [case]
@@ -87,9 +82,8 @@ class State(HasTraits):
     def timed(self) -> dict[str, Any]:
         """The options that choose what is timed: one dtype, at the chosen shape or a few sizes."""
         ran = [result.case.dtype for result in self.grid if result.status != "skipped"]
-        usual = (
-            "bfloat16" if "bfloat16" in ran and not self.layer.reference else next(iter(ran), None)
-        )
+        prefers_bfloat16 = "bfloat16" in ran and not self.layer.reference
+        usual = "bfloat16" if prefers_bfloat16 else next(iter(ran), None)
         options = self.options | {"dtypes": self.options["dtypes"] or usual}
         if self.shape.strip():
             return options | {"cases": self.shape}

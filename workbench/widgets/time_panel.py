@@ -1,4 +1,4 @@
-"""How fast the candidate is, and its best settings."""
+"""How fast the candidate is, and its best configs."""
 
 import ast
 import threading
@@ -10,8 +10,10 @@ from ipywidgets import HTML, BoundedIntText, Text
 from workbench.api.tune import TuneReport, tune
 from workbench.core.errors import UsageError
 from workbench.views import figures, html
-from workbench.widgets.drawings import Plot, plotly_loader
+from workbench.widgets.drawings import Plot, plotly_loader, show_figures
 from workbench.widgets.parts import Panel, labelled, row
+
+_SPACE = "block=[512, 1024], warps=[4, 8]"
 
 
 class TimePanel(Panel):
@@ -23,14 +25,12 @@ class TimePanel(Panel):
 
     def _draw(self) -> None:
         timing = self.session.timing
-        shown = [] if timing is None else figures.of_bench(timing)
-        for plot, figure in zip(self.plots, [*shown, None, None]):
-            plot.show(figure)
-        is_unfinished = self.session.is_timing_unfinished
-        self.table.value = "" if timing is None else html.bench_html(timing, is_unfinished)
-        self.details.value = (
-            "" if timing is None else html.profile_html(timing) + html.resources_html(timing.check)
-        )
+        show_figures(self.plots, [] if timing is None else figures.of_bench(timing))
+        if timing is None:
+            self.table.value = self.details.value = ""
+        else:
+            self.table.value = html.bench_html(timing, self.session.is_timing_unfinished)
+            self.details.value = html.profile_html(timing) + html.resources_html(timing.check)
 
 
 def _parse_space(text: str) -> dict[str, Any]:
@@ -40,18 +40,16 @@ def _parse_space(text: str) -> dict[str, Any]:
             return {str(word.arg): ast.literal_eval(word.value) for word in call.keywords}
     except (SyntaxError, ValueError):
         pass
-    raise UsageError("write the settings as block=[512, 1024], warps=[4, 8]")
+    raise UsageError(f"write the values to try as {_SPACE}")
 
 
 class TunePanel(Panel):
     report: TuneReport | None = None
 
     def build(self) -> Sequence[Any]:
-        self.space = labelled(
-            Text, "Keyword arguments", 460, placeholder="block=[512, 1024], warps=[4, 8]"
-        )
-        self.budget = labelled(BoundedIntText, "Seconds", 130, value=60, min=1, max=86_400)
-        self.body, self.saver = HTML(), self.button("Save the winners", self.save)
+        self.space = labelled(Text, "Keyword arguments", 460, placeholder=_SPACE)
+        self.budget = labelled(BoundedIntText, "Budget (s)", 130, value=60, min=1, max=86_400)
+        self.body, self.saver = HTML(), self.button("Save the best configs", self.save)
         self.on("edits", lambda: self._draw(None))
         return [row(self.space, self.budget, self.button("Tune", self.tune), self.saver), self.body]
 
@@ -60,14 +58,12 @@ class TunePanel(Panel):
         session.catch_up()
         given = (session.layer, session.snapshot, space or _parse_space(self.space.value))
 
-        def work(stop: threading.Event) -> TuneReport:
-            def progress(report: TuneReport) -> None:
-                session.show_progress(
-                    len(report.valid_configs) + len(report.dropped), report.planned
-                )
+        def count(report: TuneReport) -> None:
+            session.show_progress(len(report.valid_configs) + len(report.dropped), report.planned)
 
+        def work(stop: threading.Event) -> TuneReport:
             options = session.timed() | session.options
-            return tune(*given, budget=budget, **options, on_result=progress, cancel=stop)
+            return tune(*given, budget=budget, **options, on_result=count, cancel=stop)
 
         self._draw(None)
         session.act("tuning", work, self._draw)
@@ -75,7 +71,7 @@ class TunePanel(Panel):
     def save(self, into: str | None = None) -> None:
         self.session.catch_up()
         if self.report is None:
-            raise UsageError("there are no winners to save; tune first")
+            raise UsageError("there are no configs to save; tune first")
         self.report.save(into)
         self._draw(self.report)
 

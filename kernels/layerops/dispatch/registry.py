@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -27,15 +27,20 @@ COLLECTIVES: dict[str, Callable[[str], None]] = {}
 _BATCHES = (256, 1)
 
 
+def unknown(what: str, word: str, known: Iterable[str], cutoff: float = 0.6) -> ValueError:
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
+    some = ", ".join([*by_lower.values()][:30])
+    hint = f"did you mean {by_lower[close[0]]!r}?" if close else f"the {what}s are {some}"
+    return ValueError(f"unknown {what} {word!r}; {hint}")
+
+
 def find(name: str) -> Op:
     if name in OPS:
         return OPS[name]
     if name in COLLECTIVES:
         raise ValueError(f"{name} is a collective, and this needs an op that runs in one process")
-    known = sorted([*OPS, *COLLECTIVES])
-    close = difflib.get_close_matches(name.lower(), known, n=1)
-    hint = f"did you mean {close[0]!r}?" if close else f"the ops are {', '.join(known)}"
-    raise ValueError(f"unknown op {name!r}; {hint}")
+    raise unknown("op", name, sorted([*OPS, *COLLECTIVES]))
 
 
 def use(**choices: scope.Choice) -> AbstractContextManager[None]:

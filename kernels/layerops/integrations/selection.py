@@ -1,12 +1,11 @@
 """Which ops are on, and in which layers: vLLM's `custom_ops` grammar, with layers added."""
 
-import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from layerops.dispatch.registry import OPS
+from layerops.dispatch.registry import OPS, unknown
 
 _BASES = ("all", "none")
 _GELU_GATES = ("gelu_and_mul", "gelu_tanh_and_mul")  # In vLLM they are one switch.
@@ -39,14 +38,6 @@ class LayerId:
         return self.layer, self.op
 
 
-def _unknown(what: str, word: str, known: Iterable[str]) -> ValueError:
-    by_lower = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.5)
-    some = ", ".join([*by_lower.values()][:30])
-    hint = f"did you mean {by_lower[close[0]]!r}?" if close else f"it has {some}"
-    return ValueError(f"unknown {what} {word!r}; {hint}")
-
-
 @dataclass(frozen=True)
 class Pattern:
     """`name`, `name@where` or `@where`. A word alone may be a `where` too."""
@@ -65,9 +56,9 @@ class Pattern:
         if not (where if at else name or where):
             raise ValueError(f"{text!r} lacks a name: write as in rms_norm, or rms_norm@layers.3")
         if name and name not in known:
-            raise _unknown("op", name, known)
+            raise unknown("op", name, known, cutoff=0.5)
         if where and not any(cls("", where).matches(layer_id) for layer_id in layer_ids):
-            raise _unknown("layer", where, (layer_id.layer for layer_id in layer_ids))
+            raise unknown("layer", where, (each.layer for each in layer_ids), cutoff=0.5)
         return cls(name, where)
 
     @property
