@@ -48,7 +48,7 @@ def test_correct_corpus_kernels_pass(name):
 @pytest.mark.parametrize(
     ("name", "kind", "words"),
     [
-        ("divides_by_block", "wrong_values", "the right one times 1.33333"),
+        ("divides_by_block", "wrong_values", "the correct one times 1.33333"),
         ("reads_past_weight", "out_of_bounds", "load of W[576]"),
         ("writes_past_output", "out_of_bounds", "store of Out[10944]"),
         ("sums_undefined_lanes", "undefined", "lanes of X"),

@@ -134,7 +134,7 @@ def test_the_callers_environment_reaches_each_job(file, monkeypatch):
     monkeypatch.setenv("PYTEST_CURRENT_TEST", "second")
     check(kernel).assert_passed()
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # torch reads it only as it starts.
-    assert "1 threads" in check(file("right.py", RIGHT)).ran_on
+    assert check(file("right.py", RIGHT)).ran_on.endswith(", 1 thread")
 
 
 def test_an_edit_to_a_built_in_kernel_takes_a_new_template(monkeypatch):

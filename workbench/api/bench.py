@@ -27,12 +27,8 @@ from workbench.workers.protocol import WorkerLost
 
 class BenchReport(BenchData):
     check: CheckReport
-
-    def __str__(self) -> str:
-        return text.bench_text(self)
-
-    def _repr_html_(self) -> str:
-        return html.bench_html(self)
+    __str__ = text.bench_text
+    _repr_html_ = html.bench_html
 
 
 def bench(

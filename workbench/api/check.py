@@ -16,9 +16,8 @@ from workbench.core.reports.check import CaseResult, CheckData, Failure, Started
 from workbench.core.targets import Target
 from workbench.fakegpu.context import Debugging
 from workbench.jobs import target_choice
-from workbench.jobs.base import Job
 from workbench.jobs.check.reproduction import reproducing_test
-from workbench.jobs.entries import run_check
+from workbench.jobs.entries import Job, run_check
 from workbench.jobs.requests import CheckRequest
 from workbench.views import html, text
 from workbench.workers import pool
@@ -27,11 +26,8 @@ from workbench.workers.protocol import WorkerLost
 
 
 class CheckReport(CheckData):
-    def __str__(self) -> str:
-        return text.check_text(self)
-
-    def _repr_html_(self) -> str:
-        return html.check_html(self)
+    __str__ = text.check_text
+    _repr_html_ = html.check_html
 
 
 def _default_seed() -> int:

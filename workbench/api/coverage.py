@@ -8,17 +8,13 @@ from workbench.core.case import DTYPES, Cases, parse_cases, several
 from workbench.core.reports.installation import STANDS_IN, CoverageData, Entry
 from workbench.core.targets import CPU, Target
 from workbench.jobs import target_choice
-from workbench.jobs.base import Job
-from workbench.jobs.implementations import list_backends, list_implementations
+from workbench.jobs.entries import Job, list_backends, list_implementations
 from workbench.views import text
 from workbench.workers import pool
 
 
 class CoverageReport(CoverageData):
-    def __str__(self) -> str:
-        return text.coverage_text(self)
-
-    __repr__ = __str__
+    __repr__ = text.coverage_text
 
 
 def implementations(ops: Iterable[str] | None = None) -> dict[str, tuple[str, ...]]:

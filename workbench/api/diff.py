@@ -12,8 +12,7 @@ from workbench.core.errors import CouldNotRun
 from workbench.core.reports.diff import Diff, Window
 from workbench.core.targets import Target
 from workbench.jobs import target_choice
-from workbench.jobs.base import Job
-from workbench.jobs.entries import run_diff
+from workbench.jobs.entries import Job, run_diff
 from workbench.jobs.requests import DiffRequest
 from workbench.views import text
 from workbench.workers import pool
@@ -22,8 +21,7 @@ from workbench.workers.protocol import WorkerLost
 
 
 class DiffReport(Diff):
-    def __repr__(self) -> str:
-        return text.diff_text(self)
+    __repr__ = text.diff_text
 
 
 def diff(

@@ -15,6 +15,7 @@ from urllib.request import url2pathname
 
 from workbench.core.chips import CHIPS
 from workbench.core.reports.installation import DoctorData, Finding
+from workbench.core.resources import usable_cores
 from workbench.core.targets import Target, fake_names
 from workbench.core.tracebacks import headline
 from workbench.devices import triton_package
@@ -32,10 +33,7 @@ _EXTRAS = {
 
 
 class DoctorReport(DoctorData):
-    def __str__(self) -> str:
-        return text.doctor_text(self)
-
-    __repr__ = __str__
+    __repr__ = text.doctor_text
 
 
 def _version(package: str) -> str | None:
@@ -110,12 +108,8 @@ def _fakes() -> Rows:
 def _threads() -> Rows:
     import torch
 
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    quota = Path("/sys/fs/cgroup/cpu.max")  # A container's share, which torch does not see.
-    if quota.exists() and (limit := quota.read_text().split())[0] != "max":
-        cores = min(cores, max(1, int(limit[0]) // int(limit[1])))
+    cores, threads = usable_cores(), torch.get_num_threads()
     yield "cores", str(cores), ""
-    threads = torch.get_num_threads()
     fix = f"more threads than cores disturb timings: export OMP_NUM_THREADS={cores}"
     yield "torch, layerops", str(threads), fix * (threads > cores)
 

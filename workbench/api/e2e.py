@@ -21,9 +21,8 @@ from workbench.core.reports.model import Progress
 from workbench.core.targets import Target
 from workbench.core.tracebacks import headline
 from workbench.jobs import target_choice
-from workbench.jobs.base import Job
 from workbench.jobs.e2e.result import FailingCall, ModelResult
-from workbench.jobs.entries import run_comparison
+from workbench.jobs.entries import Job, run_comparison
 from workbench.jobs.requests import ModelRequest
 from workbench.views.html import model_html
 from workbench.views.text import model_text
@@ -35,6 +34,8 @@ _MOST_NEW_TOKENS = 4096
 
 class ModelReport(ModelResult):
     where: Target | None = None
+    __str__ = model_text
+    _repr_html_ = model_html
 
     def _at_fault(self) -> FailingCall:
         if self.failing_call is None:
@@ -60,12 +61,6 @@ class ModelReport(ModelResult):
         assert where
         usual = {"target": where.declaration or where.name, "cluster": where.cluster}
         return api.make_lab(failing_call.layer, failing_call.candidate, **usual | options)
-
-    def __str__(self) -> str:
-        return model_text(self)
-
-    def _repr_html_(self) -> str:
-        return model_html(self)
 
 
 def _print_progress(progress: Progress) -> None:

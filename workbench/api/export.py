@@ -12,8 +12,7 @@ from workbench.candidates.snapshot import Snapshot
 from workbench.core.case import Case
 from workbench.core.errors import CouldNotRun, UsageError
 from workbench.jobs import target_choice
-from workbench.jobs.base import Job
-from workbench.jobs.export import modules_of, saved_inputs
+from workbench.jobs.entries import Job, save_inputs
 from workbench.jobs.requests import CheckRequest
 from workbench.workers import pool
 from workbench.workers.protocol import WorkerLost
@@ -77,7 +76,7 @@ def _source(layer: OpRef, snapshot: Snapshot) -> str:
     if snapshot.source is None:
         raise UsageError(f"{snapshot.name} has no standalone source; put it in a cell or a file")
     futures, source = as_a_library(snapshot.source)
-    helpers = _HELPERS.format(package=snapshot.package or None) if modules_of(snapshot) else ""
+    helpers = _HELPERS.format(package=snapshot.package or None) if snapshot.module_paths() else ""
     return futures + helpers + source
 
 
@@ -99,10 +98,9 @@ def export_case(
         layer, snapshot = OpRef.of(op, example, kwargs), freeze(candidate)
         source = _source(layer, snapshot)
         request = CheckRequest(layer, snapshot, (Case.parse(case),))
-        whole, device, inputs = pool.run(Job(saved_inputs, target_choice.resolve(target), request))
-        data.write_bytes(inputs)
-        main = _MAIN.format(case=whole, device=device, name=snapshot.name)
-        script.write_text(source + main, "utf-8")
+        saved = pool.run(Job(save_inputs, target_choice.resolve(target), request))
+        data.write_bytes(saved.pop("inputs"))
+        script.write_text(source + _MAIN.format(**saved, name=snapshot.name), "utf-8")
     except (CouldNotRun, OSError, SyntaxError, WorkerLost) as reason:
         raise UsageError(str(reason)) from None
     return script

@@ -18,10 +18,9 @@ from workbench.core.errors import CouldNotRun, UsageError
 from workbench.core.reports.shipping import PromotionData
 from workbench.core.targets import Target
 from workbench.jobs import target_choice
-from workbench.jobs.base import Job
+from workbench.jobs.entries import Job, gather_facts
 from workbench.jobs.promote.change import Change
 from workbench.jobs.promote.destination import FORMATS, Destination, destination
-from workbench.jobs.promote.job import gather_facts
 from workbench.jobs.promote.neighbours import Neighbours
 from workbench.jobs.requests import CheckRequest
 from workbench.views import text
@@ -52,6 +51,7 @@ _OWN_LAYER = """\
 @dataclass(repr=False)
 class Promotion(PromotionData):
     check: CheckReport
+    __repr__ = text.promotion_text
 
     def __post_init__(self) -> None:
         self._change: Change | None = None
@@ -71,11 +71,6 @@ class Promotion(PromotionData):
         if self._change and self.is_ready:
             self.reason = self._change.write()
             self.is_written = not self.reason
-
-    def __str__(self) -> str:
-        return text.promotion_text(self)
-
-    __repr__ = __str__
 
 
 def _encoded(snapshot: Snapshot) -> bytes:

@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from workbench.core.targets import Target
-from workbench.jobs.base import Job
-from workbench.jobs.entries import list_cases
+from workbench.jobs.entries import Job, list_cases
 from workbench.jobs.requests import BenchRequest
 from workbench.workers import pool
 from workbench.workers.channel import Channel

@@ -1,4 +1,4 @@
-"""`tune`: finds a kernel's best settings on a target, and saves them for production."""
+"""`tune`: finds a kernel's best configs on a target, and saves them for production."""
 
 import math
 import random
@@ -20,8 +20,7 @@ from workbench.core.reports.base import to_plain
 from workbench.core.reports.shipping import TuneData, Winner
 from workbench.core.targets import Target
 from workbench.jobs import target_choice
-from workbench.jobs.base import Job
-from workbench.jobs.entries import run_sweep
+from workbench.jobs.entries import Job, run_sweep
 from workbench.jobs.promote.destination import destination
 from workbench.jobs.requests import BenchRequest, SweepRequest
 from workbench.jobs.tune.tables import add_winners
@@ -34,25 +33,22 @@ Setting = tuple[tuple[str, Any], ...]
 Item = TypeVar("Item")
 _CHECKING_SHARE = 0.6  # Of the budget. The rest is for timing.
 _MOST_SETTINGS = 10_000
-_TOO_NOISY = "the timings were too noisy to call"
+_TOO_NOISY = "the timings were too noisy to compare"
 
 
 class TuneReport(TuneData):
+    __repr__ = text.tune_text
+
     def save(self, into: str | None = None) -> Path:
-        """Adds the winners to the table that production reads, in the package `into`."""
+        """Adds the best configs to the table that production reads, in the package `into`."""
         if not (winners := [winner for winner in self.winners if not winner.is_noisy]):
-            raise UsageError(f"there are no winners to save: {self.reason or _TOO_NOISY}")
+            raise UsageError(f"there are no configs to save: {self.reason or _TOO_NOISY}")
         home = destination(into)
         path = add_winners(home, self.op, self.candidate, self.digest, to_plain(winners))
         promoted = [each.get("digest") for each in home.documents(self.op, "kernel").values()]
         self.awaits_promotion = bool(self.digest) and self.digest not in promoted
         self.saved_to = str(path)
         return path
-
-    def __str__(self) -> str:
-        return text.tune_text(self)
-
-    __repr__ = __str__
 
 
 def _shuffled(space: Mapping[str, Sequence[Any]], count: int) -> Iterator[Setting]:
@@ -84,8 +80,8 @@ def tune(
 ) -> TuneReport:
     """Sweep the kernel's keyword arguments, as in {"block": [512, 1024]}, for `budget` seconds.
 
-    Each setting is checked in full, and those that pass are timed side by side on `cases`.
-    On a `cluster`, the settings and then the cases are shared among its devices.
+    Each config is checked in full, and those that pass are timed side by side on `cases`.
+    On a `cluster`, the configs and then the cases are shared among its devices.
     """
     space = {name: several(values) for name, values in space.items()}
     values = [value for each in space.values() for value in each]
@@ -114,9 +110,7 @@ def tune(
     settings = _until(start + _CHECKING_SHARE * budget, _shuffled(space, count))
     pool.fan_out(where, try_setting, settings, cancel)
     if where.is_fake or not report.valid_configs:
-        report.reason = (
-            "a fake target has no timings" if report.valid_configs else "no setting passed"
-        )
+        report.reason = "a fake target has no timings" if report.valid_configs else "none passed"
         return report
     chosen = parse_cases(cases), parse_dtypes(dtypes)
     request = BenchRequest(layer, snapshot, *chosen, most_elements=most_elements, timeout=timeout)

@@ -12,6 +12,7 @@ from torch import Tensor
 from layerops.dispatch.hardware import hardware_name
 from workbench.core.chips import CompiledKernel
 from workbench.core.errors import CouldNotRun
+from workbench.core.reports.base import counted
 from workbench.core.reports.check import Observations
 from workbench.core.targets import Target
 from workbench.core.tracebacks import describe, headline
@@ -53,8 +54,8 @@ class Device:
         calls[name] = calls.get(name, 0) + 1
 
     def describe(self) -> str:
-        threads = f", {torch.get_num_threads()} threads" if self.torch_device.type == "cpu" else ""
-        return hardware_name(self.torch_device) + threads
+        threads = f", {counted(torch.get_num_threads(), 'thread')}"
+        return hardware_name(self.torch_device) + threads * (self.torch_device.type == "cpu")
 
     @property
     def kind(self) -> str:

@@ -1,6 +1,8 @@
 """The function that starts each job. Each imports its work inside, so a caller loads no torch."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from workbench.core.case import Case
 from workbench.core.reports.check import Finished
@@ -13,10 +15,24 @@ from workbench.jobs.requests import (
     ModelRequest,
     SweepRequest,
 )
+from workbench.workers import job
 from workbench.workers.channel import Channel
 
 if TYPE_CHECKING:
     from workbench.devices.device import Device
+
+
+def _warm_up() -> Iterator[None]:
+    from workbench.jobs import warm_up
+
+    return warm_up.steps()
+
+
+@dataclass
+class Job(job.Job[job.Request, job.Result]):
+    """For a worker that has been warmed up for checks."""
+
+    warm_up: job.WarmUp = field(default=_warm_up, kw_only=True)
 
 
 def run_check(request: CheckRequest, device: "Device", channel: Channel) -> Finished:
@@ -69,3 +85,35 @@ def run_comparison(request: ModelRequest, device: "Device", channel: Channel) ->
     from workbench.jobs.e2e import comparison
 
     return comparison.run(request, device, channel)
+
+
+def gather_facts(request: CheckRequest, device: "Device", channel: Channel) -> dict[str, Any]:
+    from workbench.jobs.promote import facts
+
+    return facts.gather(request, device, channel)
+
+
+def save_inputs(request: CheckRequest, device: "Device", channel: Channel) -> dict[str, Any]:
+    from workbench.jobs import export
+
+    return export.save_inputs(request, device, channel)
+
+
+def list_implementations(ops: tuple[str, ...] | None, *_: object) -> dict[str, tuple[str, ...]]:
+    from layerops.dispatch.registry import OPS
+    from workbench.jobs.implementations import names_of
+
+    return {op: names_of(op) for op in ops or OPS}
+
+
+def list_backends(request: None, *_: object) -> dict[str, str]:
+    """The type of device that each kernel backend runs on."""
+    from layerops.dispatch.backends import BACKENDS
+
+    return {name: kind for name, (kind, _) in BACKENDS.items()}
+
+
+def copy_source(op_and_implementation: tuple[str, str], *_: object) -> str:
+    from workbench.jobs.implementations import source_of
+
+    return source_of(*op_and_implementation)

@@ -2,37 +2,22 @@
 
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from workbench.candidates.snapshot import Snapshot
+import torch
+from torch.utils._pytree import tree_leaves
+
+from workbench.cases.layouts import laid_out_on_meta
 from workbench.core.case import Case
 from workbench.core.errors import UsageError
+from workbench.devices.device import Device
+from workbench.jobs.check.loaded_kernel import prepare
+from workbench.jobs.check.runner import Runner
 from workbench.jobs.requests import CheckRequest
 from workbench.workers.channel import Channel
 
-if TYPE_CHECKING:
-    from workbench.devices.device import Device
 
-
-def modules_of(snapshot: Snapshot) -> dict[str, str]:
-    """The text of each module that it imports, by its path under one root."""
-    found = {}
-    for name, path in snapshot.module_paths().items():
-        ending = "/__init__.py" if Path(path).name == "__init__.py" else ".py"
-        found[name.replace(".", "/") + ending] = snapshot.files[path]
-    return found
-
-
-def saved_inputs(
-    request: CheckRequest, device: "Device", channel: Channel
-) -> tuple[Case, str, bytes]:
-    import torch
-    from torch.utils._pytree import tree_leaves
-
-    from workbench.cases.layouts import laid_out_on_meta
-    from workbench.jobs.check.loaded_kernel import prepare
-    from workbench.jobs.check.runner import Runner
-
+def save_inputs(request: CheckRequest, device: Device, channel: Channel) -> dict[str, Any]:
     kernel = prepare(request.layer, request.candidate, device, channel, Runner)
     if names := kernel.runner.call(Runner.observations).attributes:
         raise UsageError(f"cannot export the value that you set {names[0]} to; set it in its file")
@@ -42,6 +27,10 @@ def saved_inputs(
     placed = problem.arguments(laid_out_on_meta(inputs, case.layout).values)
     tensors = [leaf for leaf in tree_leaves(placed) if isinstance(leaf, torch.Tensor)]
     layouts = [(list(tensor.stride()), tensor.storage_offset() % 2) for tensor in tensors]
-    saved = {"arguments": problem.arguments(inputs.values), "layouts": layouts}
-    torch.save(saved | {"modules": modules_of(request.candidate)}, file := io.BytesIO())
-    return case, device.kind, file.getvalue()
+    modules = {}  # The text of each that the candidate imports, by its path under one root.
+    for name, path in request.candidate.module_paths().items():
+        ending = "/__init__.py" if Path(path).name == "__init__.py" else ".py"
+        modules[name.replace(".", "/") + ending] = request.candidate.files[path]
+    saved = {"arguments": problem.arguments(inputs.values), "layouts": layouts, "modules": modules}
+    torch.save(saved, file := io.BytesIO())
+    return {"case": case, "device": device.kind, "inputs": file.getvalue()}

@@ -1,40 +1,24 @@
-"""The jobs that list an op's implementations, and copy one's source to start a kernel from."""
+"""The names of an op's implementations, and their source, to start a kernel from."""
 
 import inspect
 import re
 from importlib import import_module
 from types import ModuleType
 
+from layerops.collectives.entry import NAME
+from layerops.collectives.implementations import IMPLEMENTATIONS
 from workbench.candidates.bundle import freeze_source
 from workbench.candidates.dependencies import Dependencies
 from workbench.core.errors import UsageError
+from workbench.jobs.check.kernel_loader import op_problem
 
 
-def list_implementations(ops: tuple[str, ...] | None, *_: object) -> dict[str, tuple[str, ...]]:
-    from layerops.collectives.entry import NAME
-    from layerops.collectives.implementations import IMPLEMENTATIONS
-    from layerops.dispatch.registry import OPS
-    from workbench.jobs.check.kernel_loader import op_problem
-
-    return {
-        op: tuple(IMPLEMENTATIONS) if op == NAME else op_problem(op).op.names for op in ops or OPS
-    }
+def names_of(op: str) -> tuple[str, ...]:
+    return tuple(IMPLEMENTATIONS) if op == NAME else op_problem(op).op.names
 
 
-def list_backends(request: None, *_: object) -> dict[str, str]:
-    """The type of device that each kernel backend runs on."""
-    from layerops.dispatch.backends import BACKENDS
-
-    return {name: kind for name, (kind, _) in BACKENDS.items()}
-
-
-def copy_source(request: tuple[str, str], *_: object) -> str:
-    """A standalone module. The request is an op's name and an implementation's."""
-    from layerops.collectives.entry import NAME
-    from layerops.collectives.implementations import IMPLEMENTATIONS
-    from workbench.jobs.check.kernel_loader import op_problem
-
-    op_name, name = request
+def source_of(op_name: str, name: str) -> str:
+    """As a standalone module."""
     if op_name == NAME:
         if name not in IMPLEMENTATIONS:
             raise UsageError(f"{name!r} has no source to copy; use one_shot or two_shot")

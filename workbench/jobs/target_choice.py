@@ -7,7 +7,7 @@ from workbench.core import targets
 from workbench.core.declarations import FakeDevice
 from workbench.core.errors import UsageError
 from workbench.core.targets import Target
-from workbench.jobs.base import Job
+from workbench.jobs.entries import Job
 from workbench.workers import pool
 from workbench.workers.cluster import nodes
 

@@ -81,7 +81,7 @@ def _worst_element(
     sizes = tolerance.errors_near_overflow(output).abs().nan_to_num(math.inf, math.inf)
     flat = int(sizes.argmax())
     got, fp64 = (t.flatten()[flat].item() for t in (as_rows(output), tolerance.fp64))
-    count = f"{int((sizes > allowed).sum()):,} of {output.numel():,} elements are wrong"
+    count = f"mismatched elements: {int((sizes > allowed).sum()):,} of {output.numel():,}"
     where = f"{name}{index_of(flat, output.shape) or ''}"
     if tolerance.scale is None:
         return "wrong_values", f"{where} is {got}, not {fp64}; {count}"

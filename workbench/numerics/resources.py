@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from workbench.cases.layouts import CannotAllocate
-from workbench.core.memory import memory_limit
+from workbench.core.resources import memory_limit
 
 _THREADED_ELEMENTS = 4_000_000
 _MEMORY_SHARE = 0.8  # The rest is for the candidate's process, and the template.

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from workbench.core.case import Case
+from workbench.core.reports.base import counted
 from workbench.core.reports.bench import BenchData, Measurement, Timing
 from workbench.views import check_summary
-from workbench.views.check_summary import counted
 
 
 def duration(seconds: float) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from workbench.core.chips import CompiledKernel
+from workbench.core.reports.base import counted
 from workbench.core.reports.check import CaseResult, CheckData, Observations
 from workbench.core.targets import Target
 
@@ -17,10 +18,6 @@ class Section(NamedTuple):
     title: str
     lines: list[str]
     is_code: bool = False
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def status_label(status: str, is_partial: bool = False) -> str:

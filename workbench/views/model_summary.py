@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 
+from workbench.core.reports.base import counted
 from workbench.core.reports.bench import LEAST_NOISE
 from workbench.core.reports.check import rounded
 from workbench.core.reports.model import DRIFT_MARGIN, KL_MARGIN, TOP_K, LayerResult, ModelData
-from workbench.views.check_summary import Section, counted, kernels_that_ran
+from workbench.views.check_summary import Section, kernels_that_ran
 
 _MOST_LISTED = 5
 

@@ -3,7 +3,7 @@
 from itertools import zip_longest
 
 from workbench.core.case import DTYPES
-from workbench.core.reports.base import Report
+from workbench.core.reports.base import Report, counted
 from workbench.core.reports.bench import BenchData
 from workbench.core.reports.check import CheckData
 from workbench.core.reports.diff import Diff
@@ -13,7 +13,7 @@ from workbench.core.reports.shipping import PromotionData, TuneData
 from workbench.core.targets import Target
 from workbench.views import bench_summary, check_summary, diff_summary, model_summary
 from workbench.views.bench_summary import duration, labels
-from workbench.views.check_summary import STATUS_WORDS, Section, counted
+from workbench.views.check_summary import STATUS_WORDS, Section
 
 _MARKS = {"passed": "ok", "failed": "FAIL", "could_not_run": "?"}
 

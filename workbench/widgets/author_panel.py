@@ -8,8 +8,7 @@ from typing import Any
 from ipywidgets import HTML, Dropdown, Text, Textarea
 
 from workbench.core.errors import UsageError
-from workbench.jobs.base import Job
-from workbench.jobs.implementations import copy_source
+from workbench.jobs.entries import Job, copy_source
 from workbench.views import html
 from workbench.widgets.drafts import Draft
 from workbench.widgets.parts import Panel, labelled, row, show_if

@@ -22,8 +22,7 @@ from workbench.core.errors import UsageError
 from workbench.core.reports.check import FATAL_KINDS
 from workbench.core.reports.diff import Diff
 from workbench.core.targets import Target
-from workbench.jobs.base import Job
-from workbench.jobs.implementations import list_implementations
+from workbench.jobs.entries import Job, list_implementations
 from workbench.widgets.candidate_list import CandidateEntry, Frozen, OpEntry, ReferenceEntry
 from workbench.widgets.runner import Work
 from workbench.widgets.state import ALL, State

@@ -59,7 +59,7 @@ def installed_code() -> Hashable:
 
 def can_fork(target: Target) -> bool:
     """macOS's frameworks do not survive a fork, and we do not know other vendors' runtimes to."""
-    is_known = target.is_fake or target.name.partition(":")[0] in ("cpu", "cuda", "rocm")
+    is_known = target.is_fake or target.family in ("cpu", "cuda", "rocm")
     return sys.platform == "linux" and is_known
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from workbench.core.memory import memory_limit
+from workbench.core.resources import memory_limit
 from workbench.core.targets import Target
 from workbench.workers import protocol
 from workbench.workers.activity import Activity

@@ -12,6 +12,10 @@ from workbench.core.case import Case
 Status = Literal["passed", "failed", "could_not_run"]
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def to_plain(value: Any) -> Any:
     """Dicts, lists and scalars. JSON has no NaN or infinity, so those become strings."""
     if isinstance(value, Case):

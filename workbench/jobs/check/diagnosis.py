@@ -137,7 +137,7 @@ class _Pattern:
             return None
         low, high = (f"{end:.6g}" for end in factors[wrong_rows].aminmax())
         factor = low if low == high else f"{low} to {high}"
-        return Cause("wrong scale", f"each wrong row is the right one times {factor}")
+        return Cause("wrong scale", f"each wrong row is the correct one times {factor}")
 
     def _edge(self) -> Cause | None:
         for dim, name, noun in ((0, "wrong tail of the row", "column"), (1, "rows past", "row")):
@@ -147,7 +147,7 @@ class _Pattern:
             is_long = start >= (4 if dim == 0 else 1) and start * self.wrong.shape[dim] >= 16
             is_clear = is_long and tail.double().mean() > 0.7
             if is_clear and (dim == 0 or self.case.values in ("normal", "tiny", "wide", "offset")):
-                evidence = f"all is right before {noun} {start}, and wrong from there to the end"
+                evidence = f"it is correct before {noun} {start}, and wrong from there to the end"
                 return Cause(name if dim == 0 else f"{name} {start}", evidence)
         return None
 
@@ -194,6 +194,4 @@ def _layout(runner: CaseRunner, case: Case) -> Cause:
                 "32-bit offset", "it fails only when rows lie 2**31 elements from the first"
             )
         return Cause("assumed alignment", "other slices pass, and one at an odd address does not")
-    return Cause(
-        "ignored stride", f"the same values pass when contiguous, and fail when {case.layout}"
-    )
+    return Cause("ignored stride", f"the same values pass when contiguous, but not {case.layout}")

@@ -5,10 +5,10 @@ import tempfile
 from collections.abc import Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from layerops.collectives import implementations
+from layerops.dispatch.hardware import hardware_name
 from workbench.candidates.capture import PRODUCTION
 from workbench.candidates.snapshot import Snapshot
 from workbench.cases.input_factory import Inputs
@@ -16,8 +16,9 @@ from workbench.cases.layouts import same_bits
 from workbench.cases.outputs import Outputs
 from workbench.core.case import Case
 from workbench.core.errors import Declined, KernelFault, UsageError
-from workbench.core.memory import usable_cores
+from workbench.core.reports.base import counted
 from workbench.core.reports.check import CaseResult, Cause
+from workbench.core.resources import usable_cores
 from workbench.devices.device import Device
 from workbench.jobs.check.case_runner import PERIOD, CaseRunner
 from workbench.jobs.check.runner import CallOptions
@@ -56,9 +57,10 @@ class RankCaseRunner(CaseRunner):
                 implementations.require(candidate.name)
             except ValueError as error:
                 raise UsageError(str(error)) from None
-        hardware = device.describe().removesuffix(f", {torch.get_num_threads()} threads")
-        cores = f" on {usable_cores()} cores" if device.kind == "cpu" else ""
-        ran_on = f"{hardware}, {size} ranks{cores}"
+        ran_on = f"{device.describe()}, {size} ranks"
+        if device.kind == "cpu":  # Each rank has its own threads, so this process's say nothing.
+            cores = counted(usable_cores(), "core")
+            ran_on = f"{hardware_name(device.torch_device)}, {size} ranks on {cores}"
         super().__init__(AllReduceProblem(size), device, channel, ran_on)
         self._candidate = candidate
         self._start()

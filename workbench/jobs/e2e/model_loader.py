@@ -13,7 +13,7 @@ from torch import Tensor
 
 from workbench.candidates.loader import load
 from workbench.core.errors import CouldNotRun, UsageError
-from workbench.core.memory import memory_limit
+from workbench.core.resources import memory_limit
 from workbench.core.tracebacks import headline
 from workbench.jobs.requests import ModelRequest
 

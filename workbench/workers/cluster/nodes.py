@@ -54,8 +54,7 @@ def _seats_on(node: dict[str, Any], target: Target, devices: int) -> list[Seat]:
 def seats(target: Target, devices: int = 1) -> list[Seat]:
     assert target.cluster
     if not target.is_fake and ":" in target.name:
-        family = target.name.partition(":")[0]
-        raise UsageError(f"on a cluster Ray picks the device, so use the target {family!r}")
+        raise UsageError(f"on a cluster Ray picks the device, so use the target {target.family!r}")
     nodes = _alive(target.cluster)
     if found := [seat for node in nodes for seat in _seats_on(node, target, devices)]:
         return sorted(found, key=lambda seat: seat.index)

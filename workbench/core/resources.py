@@ -1,6 +1,8 @@
-"""The limit on the memory of a job."""
+"""How much memory and how many cores a job may use."""
 
 import os
+import sys
+from pathlib import Path
 
 from workbench.core.errors import UsageError
 
@@ -18,4 +20,8 @@ def memory_limit() -> int:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quota = Path("/sys/fs/cgroup/cpu.max")  # A container's share, which torch does not see.
+    if quota.exists() and (limit := quota.read_text().split())[0] != "max":
+        return min(cores, max(1, int(limit[0]) // int(limit[1])))
+    return cores
