@@ -105,9 +105,7 @@ def _as_shipped(snapshot: Snapshot, stem: str, home: Destination) -> Snapshot:
             "write it as a function, in a %%kernel cell or a file"
         )
     if _IMPORTS_WORKBENCH.search(source):
-        raise UsageError(
-            f"{snapshot.name}'s source imports workbench, which production must not need"
-        )
+        raise UsageError(f"{snapshot.name} imports workbench, which production must not need")
     path, module = str(home.folder / f"{stem}.py"), f"{home.package}.__candidate__"
     alone = Snapshot(snapshot.name, chunks=(Chunk(source, path),), module=module, path=path)
     return replace(alone, files={path: source}, search_path=(str(home.root),))
@@ -143,12 +141,11 @@ def plan_promotion(
     options: dict[str, Any] = {"timeout": timeout, "on_result": on_result, "cancel": cancel}
     verdicts = []
     for chosen in [None, *([further] if further else [])]:
-        verdicts.append(
-            check(layer, kernel, target=target, exhaustive=True, cases=chosen, **options)
-        )
-        if not verdicts[-1].passed:
+        verdict = check(layer, kernel, target=target, exhaustive=True, cases=chosen, **options)
+        if not verdict.passed:
             why = "it does not pass the exhaustive check as a standalone module"
-            return Promotion(verdicts[-1], reason=why)
+            return Promotion(verdict, reason=why)
+        verdicts.append(verdict)
 
     verdict = verdicts[0]
     passed = tuple(result.case for each in verdicts for result in each.with_status("passed"))
@@ -174,8 +171,7 @@ def plan_promotion(
     neighbours = Neighbours(home, manifest)
     manifest["chips"] = neighbours.chips()
     promotion = Promotion(verdict, notes=list(neighbours.notes()))
-    kept, superseded = neighbours.kept(), neighbours.superseded()
-    promotion.propose(Change(home, neighbours.path, manifest, sources, tests, kept, superseded))
+    promotion.propose(Change(neighbours, sources, tests))
     return promotion
 
 

@@ -1,25 +1,16 @@
 """The kernels written in `%%kernel` cells, and the widgets that listen for them."""
 
 import inspect
-import symtable
 import weakref
 from typing import Any, Protocol
 
 from workbench.candidates.bundle import freeze_source, freeze_value
-from workbench.candidates.dependencies import Dependencies, NoSource
+from workbench.candidates.dependencies import Dependencies, NoSource, bound_names
 from workbench.candidates.fingerprint import fingerprint
 from workbench.candidates.snapshot import Chunk
 from workbench.core.errors import CouldNotRun
 
 _UNBOUND: Any = object()
-
-
-def _bound_names(text: str) -> list[str]:
-    try:
-        symbols = symtable.symtable(text, "<cell>", "exec").get_symbols()
-    except SyntaxError:
-        return []
-    return [each.get_name() for each in symbols if each.is_assigned() or each.is_imported()]
 
 
 def _contents(value: Any) -> str:
@@ -36,7 +27,7 @@ class CellKernel:
         self.name, self.op, self.namespace, self.cell_id = name, op, namespace, cell_id
         self.withdrawn = ""  # Why its cell no longer defines it.
         self._chunk = chunk
-        self._bound = {n: namespace.get(n, _UNBOUND) for n in (name, *_bound_names(chunk.text))}
+        self._bound = {n: namespace.get(n, _UNBOUND) for n in (name, *bound_names(chunk.text))}
         self._contents = {n: _contents(value) for n, value in self._bound.items()}
 
     def is_for(self, op: str | None) -> bool:
@@ -80,9 +71,7 @@ class CellKernel:
             try:
                 dependencies.add_name(name)
             except NoSource:
-                raise CouldNotRun(
-                    f"{name} has changed; run the cell of {self.name} again"
-                ) from None
+                raise CouldNotRun(f"{name} has changed; rerun the cell of {self.name}") from None
         return freeze_source(self.name, dependencies)
 
 

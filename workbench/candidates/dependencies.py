@@ -42,19 +42,26 @@ def defined_as(value: Any) -> tuple[dict[str, Any], str] | None:
     return None
 
 
+def bound_names(text: str) -> list[str]:
+    """The module-level names that `text` binds; none if it does not parse."""
+    try:
+        symbols = symtable.symtable(text, "<snapshot>", "exec").get_symbols()
+    except SyntaxError:
+        return []
+    return [each.get_name() for each in symbols if each.is_assigned() or each.is_imported()]
+
+
 def global_names(text: str) -> list[str]:
     """The module-level names that `text` reads and does not itself bind."""
 
     def read_in(table: symtable.SymbolTable) -> Iterator[str]:
-        yield from (
-            s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()
-        )
+        read = (each for each in table.get_symbols() if each.is_global() and each.is_referenced())
+        yield from (each.get_name() for each in read)
         for child in table.get_children():
             yield from read_in(child)
 
-    top = symtable.symtable(text, "<snapshot>", "exec")
-    bound = {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}
-    return [name for name in dict.fromkeys(read_in(top)) if name not in bound]
+    names, bound = read_in(symtable.symtable(text, "<snapshot>", "exec")), bound_names(text)
+    return [name for name in dict.fromkeys(names) if name not in bound]
 
 
 def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import subprocess
 import tarfile
 import tempfile
 from collections.abc import Iterator
@@ -12,35 +11,21 @@ from pathlib import Path
 from workbench.candidates.bundle import freeze_file, imported_files
 from workbench.candidates.snapshot import Snapshot
 from workbench.core.errors import UsageError
+from workbench.core.files import git
 from workbench.core.tracebacks import is_users_file
-
-
-def _git(folder: Path, *words: str, otherwise: str) -> bytes:
-    try:
-        return subprocess.run(["git", *words], cwd=folder, capture_output=True, check=True).stdout
-    except FileNotFoundError:
-        raise UsageError("comparing with a revision needs git") from None
-    except subprocess.CalledProcessError as error:
-        raise UsageError(f"{otherwise} ({error.stderr.decode(errors='replace').strip()})") from None
 
 
 @contextlib.contextmanager
 def at_revision(snapshot: Snapshot, revision: str) -> Iterator[Snapshot]:
     """With all that it imports from the checkout. Its files last until the block ends."""
     if not (snapshot.path and is_users_file(snapshot.path)):
-        raise UsageError(
-            "against= takes a kernel of yours in a git checkout, as 'file.py:function'"
-        )
+        raise UsageError("against= needs a 'file.py:function' of yours in a git checkout")
     path = Path(snapshot.path).resolve()
-    top = _git(
-        path.parent, "rev-parse", "--show-toplevel", otherwise=f"{path} is not in a git checkout"
-    )
+    top = git(path.parent, ["rev-parse", "--show-toplevel"], f"{path} is not in a git checkout")
     root = Path(top.decode().rstrip("\n")).resolve()
     unknown = f"git does not know {revision!r}; in CI, fetch the history too"
-    tree = _git(
-        root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{tree}}", otherwise=unknown
-    )
-    archive = _git(root, "archive", tree.decode().strip(), otherwise=unknown)
+    tree = git(root, ["rev-parse", "--verify", "--end-of-options", revision + "^{tree}"], unknown)
+    archive = git(root, ["archive", tree.decode().strip()], unknown)
     with tempfile.TemporaryDirectory() as folder:
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             tar.extractall(folder, [each for each in tar if each.isfile()], filter="data")

@@ -1,4 +1,4 @@
-"""A layer we have never heard of: its cases are derived from one example call."""
+"""A user's own layer: its cases are derived from one example call."""
 
 import copy
 import itertools
@@ -78,13 +78,8 @@ class ExampleProblem(Problem):
 
         ours, theirs = _state_of(reference), _state_of(candidate)
         # Shared weights become inputs, so that they vary, and a weight of all ones hides nothing.
-        self.shares_weights = (
-            bool(ours)
-            and ours.keys() == theirs.keys()
-            and all(
-                ours[n].shape == theirs[n].shape and same_bits(ours[n], theirs[n]) for n in ours
-            )
-        )
+        same = (t.shape == theirs[n].shape and same_bits(t, theirs[n]) for n, t in ours.items())
+        self.shares_weights = bool(ours) and ours.keys() == theirs.keys() and all(same)
         self._casts_modules = bool(ours and theirs)
         self._modules: dict[tuple[int, torch.dtype, torch.device], Module] = {}
         self.key = (key, self.shares_weights, self._casts_modules)
@@ -97,9 +92,8 @@ class ExampleProblem(Problem):
 
         self._lead = next((n for n, tensor in given.items() if _is_wide_float(tensor)), None)
         self._dtype = given[self._lead].dtype if self._lead else torch.float32
-        self.dtypes = tuple(
-            dict.fromkeys([dtype_name(self._dtype), *(DTYPES if self._lead else ())])
-        )
+        others = DTYPES if self._lead else ()
+        self.dtypes = tuple(dict.fromkeys([dtype_name(self._dtype), *others]))
         fixed = {size for tensor in (*ours.values(), *theirs.values()) for size in tensor.shape}
         literals = map(scalars.as_literal, self._example.values())
         integers = {value for value in literals if type(value) is int}
@@ -125,7 +119,7 @@ class ExampleProblem(Problem):
             if scalars.as_literal(value) is not ...
             and leaves[name.partition("[")[0]] <= _MOST_SCALARS
         }
-        self._usual = {n: scalars.as_literal(self._example[at]) for n, at in self._scalars.items()}
+        self.defaults = {n: scalars.as_literal(self._example[a]) for n, a in self._scalars.items()}
 
     def _find_roles(self, given: dict[str, Tensor]) -> dict[str, Role]:
         first = next((t for t in given.values() if _is_wide_float(t)), None)
@@ -167,13 +161,13 @@ class ExampleProblem(Problem):
     @cached_property
     def _varied(self) -> tuple[dict[str, tuple[Any, ...]], list[Settings]]:
         """On first use, since it takes calls of the reference."""
-        options = {name: (value,) for name, value in self._usual.items()}
+        options = {name: (value,) for name, value in self.defaults.items()}
         if not (free := {n: at for n, at in self._scalars.items() if not self._is_fixed(at)}):
-            return options, [self._usual]
+            return options, [self.defaults]
         tried = self._tried()
         for setting, name in free.items():
-            value, admitted = self._usual[setting], scalars.declared(self.reference, name)
-            sensible = scalars.alternatives(name, value, self._usual.values(), admitted)
+            value, admitted = self.defaults[setting], scalars.declared(self.reference, name)
+            sensible = scalars.alternatives(name, value, self.defaults.values(), admitted)
             words = scalars.words(self.reference, name) if type(value) is str else []
             options[setting] = tried.choices(setting, sensible, words)
         return options, tried.combined(options)
@@ -187,9 +181,9 @@ class ExampleProblem(Problem):
         if not any(self._example[name].is_meta for name in self._roles):
             small = small_usual(self).changed(values=EXAMPLE, weights=EXAMPLE)
             for case in dict.fromkeys([small, self.example_case]):
-                if (tried := Variations(self._usual, partial(run, self.build(case)))).example:
+                if (tried := Variations(self.defaults, partial(run, self.build(case)))).example:
                     return tried
-        return Variations(self._usual, lambda changes: None)
+        return Variations(self.defaults, lambda changes: None)
 
     def _is_fixed(self, name: str) -> bool:
         """An integer may be a size, a part of a shape, or the bound of a tensor of indices."""
@@ -212,11 +206,6 @@ class ExampleProblem(Problem):
     def variations(self) -> list[Settings]:
         return self._varied[1]
 
-    @property
-    def usual(self) -> Case:
-        sizes = {name: dim.default for name, dim in self.dims.items()}
-        return Case(self.dtypes[0]).changed(**sizes, **self._usual)
-
     def complete(self, partial: Case, has_values: bool = True) -> Case:
         case = super().complete(partial, has_values)
         if names := self._not_taken & self._values(dict(case.settings)).keys():
@@ -227,7 +216,7 @@ class ExampleProblem(Problem):
         """The scalar arguments that differ from the example's. A NumPy scalar stays one."""
         changed = {}
         for setting, name in self._scalars.items():
-            usual = self._usual[setting]
+            usual = self.defaults[setting]
             if type(value := settings.get(setting, usual)) is not type(usual):
                 changed[name] = value
             elif value != usual:
@@ -255,27 +244,27 @@ class ExampleProblem(Problem):
         return 2 * sum(math.prod(self._shape(name, case)) for name in self._axes)
 
     def build(self, case: Case) -> Inputs:
-        maker = CaseInputFactory(case)
-        made = {name: self._tensor(name, role, maker) for name, role in self._roles.items()}
+        factory = CaseInputFactory(case)
+        made = {name: self._tensor(name, role, factory) for name, role in self._roles.items()}
         return Inputs(self._example | made | self._values(dict(case.settings)), self._roles)
 
-    def _tensor(self, name: str, role: Role, maker: CaseInputFactory) -> Tensor:
-        source, case = self._example[name], maker.case
+    def _tensor(self, name: str, role: Role, factory: CaseInputFactory) -> Tensor:
+        source, case = self._example[name], factory.case
         shape = self._shape(name, case)
-        dtype = maker.dtype if source.dtype == self._dtype else source.dtype
+        dtype = factory.dtype if source.dtype == self._dtype else source.dtype
         if torch.get_default_device().type == "meta":
-            return maker.keep(torch.empty(shape), role, dtype)
+            return factory.keep(torch.empty(shape), role, dtype)
         if source.is_meta:
             raise UsageError("an example on the meta device needs the target 'meta'")
         if role == "table" or EXAMPLE in (case.values if role == "activation" else case.weights):
-            return maker.keep(values.tiled(source, shape), role, dtype)
+            return factory.keep(values.tiled(source, shape), role, dtype)
         if role == "weight":
-            noise = 0.3 * torch.randn(shape, generator=maker.random)
+            noise = 0.3 * torch.randn(shape, generator=factory.random)
             usual = values.tiled(source, shape).float() * noise.exp() if source.any() else noise
-            return maker.keep(values.weight(case.weights, usual, maker.random), role, dtype)
-        drawn = maker.draw(shape)
+            return factory.keep(values.weight(case.weights, usual, factory.random), role, dtype)
+        drawn = factory.draw(shape)
         is_positive = source.numel() >= 16 and bool((source > 0).all())  # As a logarithm needs.
-        return maker.keep(drawn.abs() if is_positive else drawn, role, dtype)
+        return factory.keep(drawn.abs() if is_positive else drawn, role, dtype)
 
     def arguments(self, values: Mapping[str, Any]) -> Arguments:
         named = tree_unflatten([values[name] for name in self._names], self._structure)

@@ -48,11 +48,8 @@ class CaseInputFactory:
         return next((role for made, role in self._made if made is tensor), "table")
 
     def keep(self, tensor: Tensor, role: Role, dtype: torch.dtype | None = None) -> Tensor:
-        if (
-            self.case.layout == "broadcast"
-            and role in ("activation", "gradient")
-            and tensor.ndim > 1
-        ):
+        is_batched = role in ("activation", "gradient") and tensor.ndim > 1
+        if is_batched and self.case.layout == "broadcast":
             tensor = tensor[:1].expand(tensor.shape)
         tensor = tensor.to(dtype or self.dtype).contiguous()
         self._made.append((tensor, role))

@@ -8,23 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from layerops.dispatch.op import Op
-from layerops.dispatch.traits import traits_of, written_positions
+from layerops.dispatch.traits import forward_of, traits_of, written_positions
 from layerops.spec import Dim
 from workbench.cases.input_factory import CaseInputFactory, Inputs
-from workbench.core.case import (
-    DTYPES,
-    EXAMPLE,
-    GPU_MODES,
-    LAYOUTS,
-    TRACED_MODES,
-    VALUES,
-    WEIGHTS,
-    Case,
-)
+from workbench.core.case import DTYPES, EXAMPLE, LAYOUTS, MODES, VALUES, WEIGHTS, Case
 from workbench.core.errors import UsageError
 
 Function = Callable[..., Any]
@@ -38,6 +28,7 @@ class Problem(ABC):
     reference: Function
     dims: Mapping[str, Dim]
     options: Mapping[str, tuple[Any, ...]] = {}
+    defaults: dict[str, Any]  # Of the options.
     dtypes: tuple[str, ...] = DTYPES
     roundings: tuple[Function, ...] = ()
     unmasked: Function | None = None
@@ -84,7 +75,7 @@ class Problem(ABC):
     @property
     def usual(self) -> Case:
         sizes = {name: dim.default for name, dim in self.dims.items()}
-        return Case(self.dtypes[0]).changed(**sizes, **{n: v[0] for n, v in self.options.items()})
+        return Case(self.dtypes[0]).changed(**sizes, **self.defaults)
 
     @property
     def variations(self) -> list[dict[str, Any]]:
@@ -117,7 +108,7 @@ class Problem(ABC):
             ("values", VALUES + own),
             ("weights", WEIGHTS + own),
             ("layout", LAYOUTS),
-            ("mode", ("eager", *TRACED_MODES, *GPU_MODES)),
+            ("mode", MODES),
         ):
             if (value := getattr(partial, name)) not in known:
                 raise UsageError(f"unknown {name} {value!r}; use one of {', '.join(known)}")
@@ -125,10 +116,8 @@ class Problem(ABC):
             raise UsageError(f"calls must be from 1 to {_MOST_CALLS}")
         for name, value in partial.settings:
             if name not in dict(usual.settings):
-                known_names = ", ".join(dict(usual.settings))
-                raise UsageError(
-                    f"{self.name} has no size or option {name!r}; it has {known_names}"
-                )
+                names = ", ".join(dict(usual.settings))
+                raise UsageError(f"{self.name} has no size or option {name!r}; it has {names}")
             if dim := self.dims.get(name):
                 least = 0 if dim.is_batch else dim.step
                 if not isinstance(value, int) or value < least or value % dim.step:
@@ -152,15 +141,16 @@ class OpProblem(Problem):
         self.op = op
         self.name = self.key = spec.name
         self.reference, self.dims, self.options = spec.reference, spec.dims, spec.options
+        self.defaults = {name: choices[0] for name, choices in spec.options.items()}
         self.roundings, self.unmasked = spec.roundings, spec.unmasked
         self.has_free_rank = spec.rowwise > 0
         self._names = list(op.signature.parameters)
 
     def build(self, case: Case) -> Inputs:
-        maker = CaseInputFactory(case)
-        values = dict(zip(self._names, self.spec.inputs(maker, **dict(case.settings))))
+        factory = CaseInputFactory(case)
+        values = dict(zip(self._names, self.spec.inputs(factory, **dict(case.settings))))
         return Inputs(
-            values, {n: maker.role_of(v) for n, v in values.items() if isinstance(v, Tensor)}
+            values, {n: factory.role_of(v) for n, v in values.items() if isinstance(v, Tensor)}
         )
 
     def timed(self) -> list[Case]:
@@ -182,9 +172,7 @@ class OpProblem(Problem):
 
 def signature_of(function: Function) -> inspect.Signature | None:
     try:
-        return inspect.signature(
-            function.forward if isinstance(function, torch.nn.Module) else function
-        )
+        return inspect.signature(forward_of(function))
     except (TypeError, ValueError):  # A builtin.
         return None
 

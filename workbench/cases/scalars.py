@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from layerops.dispatch.traits import forward_of
 from workbench.cases.problem import Function
 
 _EPS = 1e-3  # A float up to this is taken for one.
@@ -82,14 +83,9 @@ def _admitted(annotation: Any) -> Iterator[Any]:
         yield None if annotation is type(None) else annotation
 
 
-def _unwrapped(reference: Function) -> Function:
-    is_module = isinstance(reference, torch.nn.Module)
-    return inspect.unwrap(reference.forward if is_module else reference)  # type: ignore[attr-defined]
-
-
 def declared(reference: Function, name: str) -> list[Any]:
     """What its signature says that a parameter may be: its default, types and literals."""
-    function, found = _unwrapped(reference), []
+    function, found = inspect.unwrap(forward_of(reference)), []
     with contextlib.suppress(TypeError, ValueError, KeyError):
         parameter = inspect.signature(function).parameters[name]
         found += [parameter.default] * (parameter.default is not parameter.empty)
@@ -102,7 +98,7 @@ def words(reference: Function, name: str) -> list[str]:
     """Those that its code holds, or looks up in a global table. Most mean nothing here."""
     if sum(type(each) is str for each in set(map(as_literal, declared(reference, name)))) > 1:
         return []  # A `Literal` names them all.
-    function, found = _unwrapped(reference), list(_TORCH_WORDS.get(name, ()))
+    function, found = inspect.unwrap(forward_of(reference)), list(_TORCH_WORDS.get(name, ()))
     if code := getattr(function, "__code__", None):
         tables = (function.__globals__.get(each) for each in code.co_names)
         for each in (*code.co_consts, *(table for table in tables if isinstance(table, Mapping))):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from workbench.cases.input_factory import Inputs
-from workbench.cases.layouts import same_bits
-from workbench.cases.outputs import named_outputs
+from workbench.cases.layouts import same_bits, same_outputs
+from workbench.cases.outputs import Outputs, named_outputs
 from workbench.cases.problem import Problem
 
 Settings = dict[str, Any]
@@ -23,7 +23,7 @@ _NONSENSE = "no_such_choice"
 class Outcome:
     """Of one call of the reference, on the example's tensors."""
 
-    outputs: Mapping[str, Tensor]  # With the inputs that it wrote.
+    outputs: Outputs  # With the inputs that it wrote.
     written: frozenset[str]
     is_random: bool
 
@@ -33,11 +33,7 @@ class Outcome:
         return all(bool(out.float().isfinite().all()) for out in floats)
 
     def matches(self, other: "Outcome | None") -> bool:
-        return (
-            other is not None
-            and self.outputs.keys() == other.outputs.keys()
-            and all(same_bits(out, other.outputs[name]) for name, out in self.outputs.items())
-        )
+        return other is not None and same_outputs(self.outputs, other.outputs)
 
 
 class _Unreadable:

@@ -17,6 +17,7 @@ LAYOUTS = (
     *("mixed", "far_apart"),
 )
 TRACED_MODES, GPU_MODES = ("opcheck", "compiled", "exported"), ("stream", "graph")
+MODES = ("eager", *TRACED_MODES, *GPU_MODES)
 DTYPES = ("float32", "float16", "bfloat16")
 EXAMPLE = "example"  # As values or weights: those of the user's own example.
 

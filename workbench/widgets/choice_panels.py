@@ -9,7 +9,7 @@ from workbench.core.case import DTYPES, VALUES
 from workbench.core.targets import target_names
 from workbench.views import html
 from workbench.widgets.parts import Panel, labelled, row
-from workbench.widgets.state import ALL, AUTO
+from workbench.widgets.session import ALL, AUTO
 
 
 class Picker(Panel):

@@ -23,24 +23,21 @@ class _Script(anywidget.AnyWidget):
 
 
 class Drawing(ipywidgets.VBox):
-    """Holds the state, which a script inside it draws.
+    """Holds the state, which the script of the same name, as grid.js for `Grid`, draws.
 
     An anywidget cannot hold it: one that takes over 2 s to load, as in a page that is being
     reloaded, drops every later message.
     """
 
-    def __init__(self, script: str) -> None:
+    def __init__(self) -> None:
         super().__init__(layout={"overflow": "visible"})
-        source = _asset(script) + _asset("drawing.js")
+        source = _asset(f"{type(self).__name__.lower()}.js") + _asset("drawing.js")
         self.children = [_Script(_esm=source, owner=self.model_id)]
 
 
 class Grid(Drawing):
     cases: Any = traitlets.List().tag(sync=True)
     selected = traitlets.Int(-1).tag(sync=True)
-
-    def __init__(self) -> None:
-        super().__init__("grid.js")
 
 
 class ListBox(Drawing):
@@ -49,15 +46,12 @@ class ListBox(Drawing):
     options: Any = traitlets.List().tag(sync=True)  # As (label, value).
     value = traitlets.Int(None, allow_none=True).tag(sync=True)
 
-    def __init__(self) -> None:
-        super().__init__("listbox.js")
-
 
 class Connection(Drawing):
     """Keeps a page from showing a panel's old state, after a reload or once the kernel is gone."""
 
     def __init__(self, panel: Any, lock: AbstractContextManager[Any]) -> None:
-        super().__init__("connection.js")
+        super().__init__()
         self.add_class("workbench-connection")
         self._panel, self._lock = panel, lock
         self.on_msg(self._send_again)
@@ -80,7 +74,7 @@ class Plot(Drawing):
     figure: Any = traitlets.Dict(None, allow_none=True).tag(sync=True)
 
     def __init__(self, on_zoom: Callable[..., None] = lambda rows, columns: None) -> None:
-        super().__init__("plot.js")
+        super().__init__()
         self._on_zoom = on_zoom
         self.on_msg(self._on_message)
 

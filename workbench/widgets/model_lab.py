@@ -24,7 +24,7 @@ from workbench.widgets.drawings import Connection, Plot, plotly_loader, show_fig
 from workbench.widgets.live_arguments import Followed
 from workbench.widgets.parts import button, labelled, menu, pending_banner, row, show_if, status_bar
 from workbench.widgets.runner import Runner
-from workbench.widgets.state import AUTO
+from workbench.widgets.session import AUTO
 from workbench.widgets.watcher import Watcher, job_environment, production, stamps_of
 
 

@@ -7,13 +7,7 @@ from layerops.collectives import backend, cpu, gpu, sums
 from layerops.collectives.entry import NAME
 from layerops.collectives.shared import OUT_OF_STEP, SharedMemory, of_group
 from layerops.dispatch import scope
-from layerops.dispatch.implementation import (
-    DTYPES,
-    Args,
-    Implementation,
-    UserKernel,
-    select,
-)
+from layerops.dispatch.implementation import DTYPES, Args, Implementation, UserKernel, select
 from layerops.memory import is_readable, materialized, require_storage
 from layerops.spec import FLOATS
 
@@ -32,13 +26,6 @@ class _SharedMemoryKernel(Implementation):
         return super().unsupported_reason(args)
 
 
-class _SymmetricMemoryKernel(Implementation):
-    def unsupported_reason(self, args: Args) -> str | None:
-        if not args[0].is_cuda:
-            return f"{self.name} runs on GPUs, and the input is on {args[0].device}"
-        return super().unsupported_reason(args)
-
-
 def _is_contiguous(x: Tensor, group: ProcessGroup) -> bool:
     return x.numel() > 0 and x.is_contiguous()
 
@@ -54,7 +41,7 @@ _BY_PRIORITY = (
     _SharedMemoryKernel(NAME, "two_shot", cpu.two_shot, "cpu", sums.DTYPES, _is_contiguous),
     _BACKEND,
     _REFERENCE,
-    _SymmetricMemoryKernel(NAME, "symmetric", gpu.symmetric, "cuda", FLOATS),
+    Implementation(NAME, "symmetric", gpu.symmetric, "cuda", FLOATS),
 )
 IMPLEMENTATIONS = {each.name: each for each in (_REFERENCE, _BACKEND, *_BY_PRIORITY)}
 

@@ -67,7 +67,7 @@ class Variants:
         self.table: int = self._slots.ctypes.data
 
     def run(self, attempt: Callable[..., Any], first: Tensor, second: Tensor, *args: Any) -> Any:
-        """`attempt(*args)` on valid arguments: compiled for these dtypes, and packed if need be."""
+        """`attempt(*args)` on valid arguments, compiled for these dtypes. It may copy them."""
         if not CONVERTS_FLOAT16 and torch.float16 in (first.dtype, second.dtype):
             wide = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, args)
             result = self.run(attempt, first.float(), second.float(), *wide)
@@ -79,12 +79,12 @@ class Variants:
                 kernel.compile()
             self._slots[slot] = kernel.address
         if (result := attempt(*args)) is None:
-            result = attempt(*(_packed(arg) if isinstance(arg, Tensor) else arg for arg in args))
+            result = attempt(*(_contiguous(a) if isinstance(a, Tensor) else a for a in args))
         assert result is not None
         return result
 
 
-def _packed(tensor: Tensor) -> Tensor:
+def _contiguous(tensor: Tensor) -> Tensor:
     """Unlike `contiguous`, this also fixes the stride of a dimension of size one."""
     tensor = tensor.contiguous()
     return tensor.as_strided([tensor.numel()], [1]).view(tensor.shape)

@@ -85,7 +85,7 @@ def stride_of(tensor: Geometry, dim: int) -> int:
 
 @register_jitable
 def rows_of(implementation: int) -> Rows:
-    """The tensor as evenly spaced, packed rows of floats. All zeros if it is not, or is empty."""
+    """As evenly spaced, contiguous rows of floats. All zeros if it is not that, or is empty."""
     refused, tensor = Rows(0, 0, 0, 0, 0, 0, 0), geometry_of(implementation)
     last = tensor.rank - 1
     if not tensor.address or tensor.format >= INT32 or stride_of(tensor, last) != tensor.itemsize:
@@ -105,7 +105,7 @@ def rows_of(implementation: int) -> Rows:
 
 
 @register_jitable
-def is_packed(rows: Rows) -> bool:
+def is_contiguous(rows: Rows) -> bool:
     return rows.address != 0 and rows.stride == rows.width * rows.itemsize
 
 

@@ -102,15 +102,13 @@ class Guards:
 
 def _shapes(calls: Sequence[Mapping[str, TensorType]]) -> Iterator[tuple[str, list[int | str]]]:
     labels: dict[tuple[int, ...], str] = {}
+
+    def size_or_label(sizes: tuple[int, ...], label: str) -> int | str:
+        return sizes[0] if len(set(sizes)) == 1 else labels.setdefault(sizes, label)
+
     for name in calls[0]:
         axes = enumerate(zip(*(call[name].shape for call in calls)))
-        yield (
-            name,
-            [
-                seen[0] if len(set(seen)) == 1 else labels.setdefault(seen, f"{name}.{axis}")
-                for axis, seen in axes
-            ],
-        )
+        yield name, [size_or_label(sizes, f"{name}.{axis}") for axis, sizes in axes]
 
 
 def _ranges(calls: Iterable[Mapping[str, float | str]]) -> list[dict[str, Any]]:

@@ -40,7 +40,7 @@ def register(spec: Spec, run: Callable[..., Any], at_site: bool = False) -> Call
     def reference(*args: Any) -> Any:
         return spec.reference(*args[at_site:])
 
-    def packed(function: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
         # A compiler relies on the fake's strides, whichever implementation runs later.
         return lambda *args: _contiguous(function(*args, *defaults[len(args) :]))
 
@@ -68,10 +68,10 @@ def register(spec: Spec, run: Callable[..., Any], at_site: bool = False) -> Call
     name = spec.name
     if at_site:
         name, schema = f"{name}_at", schema.replace("(", "(str site, ", 1)
-    op = torch.library.custom_op(f"layerops::{name}", packed(run), mutates_args=(), schema=schema)
-    op.register_fake(packed(fake))
+    op = torch.library.custom_op(f"layerops::{name}", wrapped(run), mutates_args=(), schema=schema)
+    op.register_fake(wrapped(fake))
     op.register_autograd(backward, setup_context=save)
     if not at_site:
         return op
-    light = without_gradients(f"{name}_inference", schema, packed(run), packed(fake))
+    light = without_gradients(f"{name}_inference", schema, wrapped(run), wrapped(fake))
     return lambda *args: op(*args) if torch.is_grad_enabled() else light(*args)

@@ -9,7 +9,7 @@ from layerops.dispatch.documents import Document
 from layerops.dispatch.guards import Guards, TensorType, describe
 from layerops.dispatch.parameters import Parameters
 
-# The fake GPUs that there were.
+# The fake GPUs that format 1 knew.
 _CHIPS: dict[str, dict[str, Any]] = {
     "fake:cuda:sm_80": {"name": "sm_80", "capability": [8, 0], "shared_bytes": 163 * 1024},
     "fake:cuda:sm_90": {"name": "sm_90", "capability": [9, 0], "shared_bytes": 227 * 1024},

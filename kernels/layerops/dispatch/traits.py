@@ -43,6 +43,10 @@ def kernel(
     return declare
 
 
+def forward_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function.forward if isinstance(function, torch.nn.Module) else function
+
+
 def traits_of(function: Callable[..., Any]) -> KernelTraits:
     forward = getattr(function, "forward", None)
     own = getattr(function, "kernel_limits", None)
@@ -56,8 +60,7 @@ def written_positions(
     mutates = [name for name in traits_of(function).mutates if name not in named]
     if not mutates:
         return []
-    target = function.forward if isinstance(function, torch.nn.Module) else function
-    parameters = list(inspect.signature(target).parameters)[:arity]
+    parameters = list(inspect.signature(forward_of(function)).parameters)[:arity]
     if unknown := [name for name in mutates if name not in parameters]:
         raise TypeError(f"mutates names {unknown[0]!r}, which is not one of {parameters}")
     return [parameters.index(name) for name in mutates]

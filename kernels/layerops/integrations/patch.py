@@ -3,6 +3,7 @@
 import types
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch.nn import Module
@@ -18,7 +19,7 @@ from layerops.integrations.transformers.overrides import with_globals
 from layerops.integrations.transformers.probes import probe_mode
 
 
-class Patch:
+class Patch(AbstractContextManager["Patch"]):
     """A patched model's record, and its undo. As a context manager, it undoes on the way out."""
 
     def __init__(
@@ -79,9 +80,6 @@ class Patch:
             if vars(module).get("forward") is forward:
                 del vars(module)["forward"]
         self._forwards.clear()
-
-    def __enter__(self) -> "Patch":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.undo()

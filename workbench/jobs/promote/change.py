@@ -3,12 +3,11 @@
 import difflib
 import hashlib
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from workbench.core.files import write_atomically
-from workbench.jobs.promote.destination import Destination, as_json, is_committed
+from workbench.core.files import is_committed, write_atomically
+from workbench.jobs.promote.destination import as_json
+from workbench.jobs.promote.neighbours import Neighbours
 
 _STAGED = re.compile(rb"__[0-9a-f]{12}(?=:)")
 
@@ -25,18 +24,13 @@ def _diff(path: Path, before: bytes, after: bytes) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-@dataclass
 class Change:
-    home: Destination
-    manifest_path: Path
-    manifest: dict[str, Any]
-    sources: dict[str, bytes]  # By the manifest's key that names each: "kernel" or "reference".
-    tests: dict[Path, bytes]
-    # Other kernels' manifests, by the path each is kept under: where it was, and what it holds.
-    kept: dict[Path, tuple[Path, bytes]] = field(default_factory=dict)
-    superseded: list[Path] = field(default_factory=list)  # Its own, under an earlier name.
+    """`sources` are by the key of the manifest that names each: "kernel" or "reference"."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, neighbours: Neighbours, sources: dict[str, bytes], tests: dict[Path, bytes]):
+        self.home, self.manifest = neighbours.home, neighbours.manifest
+        self.manifest_path, self.sources, self.tests = neighbours.path, sources, tests
+        self.kept, self.superseded = neighbours.kept(), neighbours.superseded()
         self.files: dict[Path, bytes | None] = {
             **{path: content for path, (_, content) in self.kept.items()},
             **{self._path(self.manifest[key]): source for key, source in self.sources.items()},

@@ -4,8 +4,6 @@ import contextlib
 import fcntl
 import glob
 import json
-import shutil
-import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -93,17 +91,3 @@ def destination(into: str | None = None) -> Destination:
     if {"site-packages", "dist-packages"} & set(folder.parts):
         raise UsageError(f"{package} is an installed copy, which the next install erases; {_HOW}")
     return Destination(package, folder)
-
-
-def is_committed(path: Path) -> bool:
-    """Git holds this file exactly as it is, so replacing it loses nothing."""
-
-    def git(*words: str) -> bool:
-        command = ["git", "--literal-pathspecs", *words, "--", path.name]
-        return subprocess.run(command, cwd=path.parent, capture_output=True).returncode == 0
-
-    return (
-        bool(shutil.which("git"))
-        and git("ls-files", "--error-unmatch")
-        and git("diff", "--quiet", "HEAD")
-    )

@@ -40,6 +40,7 @@ class Neighbours:
         return list({chip["name"]: chip for chip in (*earlier, *self.manifest["chips"])}.values())
 
     def superseded(self) -> list[Path]:
+        """The manifests that it replaces, under an earlier name."""
         return [path for path in self._replaced if path != self.path]
 
     def _reference_digest(self, other: dict[str, Any]) -> str | None:
@@ -50,7 +51,7 @@ class Neighbours:
         return hashlib.sha256(decode_source(path.read_bytes()).encode()).hexdigest()
 
     def kept(self) -> dict[Path, tuple[Path, bytes]]:
-        """Other devices' manifests that must move out of the way, or name their reference."""
+        """Other devices' manifests that must move or change: by new path, the old one and bytes."""
         kept = {}
         for path, other in self._others.items():
             content, digest = other, self._reference_digest(other)

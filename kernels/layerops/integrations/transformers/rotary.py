@@ -16,6 +16,7 @@ from layerops.integrations.transformers.probes import Match, NotPatchable, outpu
 
 Function = Callable[..., Any]
 _NAMES = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_vision", "apply_multimodal_rotary_pos_emb")
+_NOT_NEOX = "this model's rotary angles are not NeoX's; patch it with -rotary_embedding"
 
 
 def table(cos: Tensor, sin: Tensor, batch: int) -> tuple[Tensor, Tensor]:
@@ -90,17 +91,11 @@ def _replacement(form: Function, own: Function, site: CallSite) -> Function:
     def apply_rotary(*args: Any, **named: Any) -> Any:
         nonlocal repeats
         fits = not named and _fits(form, args)
-        if fits and repeats is None and is_dynamo_compiling():
-            message = "this model's rotary angles are not NeoX's; patch it with -rotary_embedding"
-            torch._assert_async(halves_repeat(*args[2:]), message)
-        elif (
-            fits
-            and repeats is None
-            and type(args[3]) is Tensor
-            and not args[3].is_meta
-            and args[3].any()
-        ):
-            repeats = bool(halves_repeat(*args[2:]))
+        if fits and repeats is None:
+            if is_dynamo_compiling():
+                torch._assert_async(halves_repeat(*args[2:]), _NOT_NEOX)
+            elif type(sin := args[3]) is Tensor and not sin.is_meta and sin.any():
+                repeats = bool(halves_repeat(*args[2:]))
         if fits and repeats is not False:
             return form(site.call, *args)
         result = own(*args, **named)
