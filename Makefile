@@ -57,7 +57,7 @@ sample: $(INSTALLED)
 
 screenshots: $(INSTALLED)
 	mkdir -p build/screenshots
-	SCREENSHOTS=build/screenshots $(BIN)/pytest -m "" tests/widgets/test_browser.py
+	SCREENSHOTS=build/screenshots $(BIN)/pytest -m "" tests/widgets/test_browser.py tests/widgets/test_lab_tabs.py
 	cp build/screenshots/lab.png docs/lab.png
 
 # pip chooses the build of torch, by the user's own settings for pip. uv is quicker for the rest.

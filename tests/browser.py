@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -19,7 +20,10 @@ PATIENCE = 300_000  # In milliseconds: torch.compile takes minutes on a busy mac
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none", "autoClosingBrackets": False},
+    "codemirror-extension/plugin": {"defaultConfig": {"cursorBlinkRate": 0}},
 }
+# Without a GPU, each frame of an animation costs the CPU that the kernel under test needs.
+_NO_ANIMATION = "* { animation: none !important; transition: none !important }"
 
 
 class Notebook:
@@ -50,8 +54,7 @@ class Notebook:
         prompt = cell.locator(".jp-InputPrompt")
         before = prompt.text_content()
         self.start(cell, source)
-        expect(prompt).not_to_have_text(before, timeout=PATIENCE)
-        expect(prompt).not_to_contain_text("*", timeout=PATIENCE)
+        prompt.filter(has_text=re.compile(r"\d"), has_not_text=before).wait_for()
         errors = cell.locator(
             "[data-mime-type='application/vnd.jupyter.stderr']", has_text="Traceback"
         )
@@ -70,11 +73,13 @@ class Notebook:
 
 
 class Lab:
+    """It waits with `wait_for`, which polls twice as often as `expect`."""
+
     def __init__(self, root):
         self.root, self.verdict = root, root.locator(".workbench-verdict")
 
     def says(self, words):
-        expect(self.verdict).to_contain_text(words, timeout=PATIENCE)
+        self.verdict.filter(has_text=re.compile(re.escape(words))).wait_for()
 
     def fill(self, label, text):
         box = self.root.get_by_label(label, exact=True)
@@ -82,12 +87,10 @@ class Lab:
         box.press("Enter")
 
     def shows(self, words):
-        expect(self.root.get_by_text(words).filter(visible=True).first).to_be_visible(
-            timeout=PATIENCE
-        )
+        self.root.get_by_text(words).filter(visible=True).first.wait_for()
 
     def rests(self):
-        expect(self.root.get_by_role("button", name="Run again")).to_be_visible(timeout=PATIENCE)
+        self.root.locator("button", has_text="Run again").wait_for()
 
     def choose(self, label, option):
         self.root.get_by_label(label, exact=True).select_option(label=option)
@@ -101,6 +104,12 @@ class Lab:
     @property
     def plot(self):
         return self.root.locator(".js-plotly-plot").filter(visible=True).first
+
+    def photograph(self, name):
+        """`make screenshots` keeps one of each panel, to be looked at."""
+        if folder := os.environ.get("SCREENSHOTS"):
+            self.root.page.wait_for_timeout(700)
+            self.root.screenshot(path=Path(folder, f"{name}.png"))
 
     def plotted(self):
         return self.plot.evaluate("plot => JSON.stringify(plot.data[0].z.bdata)")
@@ -142,13 +151,14 @@ def opened(path: Path, theme="JupyterLab Light", **environment):
             time.sleep(0.1)
         with sync_playwright() as playwright:
             installed = shutil.which("chromium") or shutil.which("google-chrome")
-            browser = playwright.chromium.launch(executable_path=installed)
+            browser = playwright.chromium.launch(executable_path=installed, args=["--disable-gpu"])
             notebook = Notebook(browser.new_page(viewport={"width": 1280, "height": 1100}), server)
             notebook.page.goto(f"http://127.0.0.1:{ports[0]}/lab/tree/{path.name}?token={token}")
             notebook.page.get_by_text("| Idle").wait_for()
             count = sum(cell.cell_type == "code" for cell in nbformat.read(path, 4).cells)
             editors = notebook.page.locator(".jp-CodeCell .cm-content")
             expect(editors).to_have_count(count, timeout=PATIENCE)  # Drawn a few at a time.
+            notebook.page.add_style_tag(content=_NO_ANIMATION)
             notebook.page.keyboard.press("Control+b")  # Folds the file browser away.
             yield notebook
     finally:

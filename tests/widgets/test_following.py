@@ -62,9 +62,9 @@ def test_a_change_in_the_same_cell_counts_once_it_is_waited_for(run):
 
 
 def test_each_kernel_cell_keeps_its_helper_until_an_ordinary_cell_replaces_it(run):
-    run(KERNEL.replace("NAME", "sound").replace("SLOPE", "1.702"))
+    run(KERNEL.replace("NAME", "correct").replace("SLOPE", "1.702"))
     run(KERNEL.replace("NAME", "wrong").replace("SLOPE", "2"))
-    assert run("panel = VerdictPanel('quick_gelu', sound, **FEW)\npanel.wait()").passed
+    assert run("panel = VerdictPanel('quick_gelu', correct, **FEW)\npanel.wait()").passed
     run("def gate(x):\n    return x")
     assert run("panel.wait()").status == "failed"
 

@@ -9,16 +9,15 @@ from playwright.sync_api import expect
 
 from browser import PATIENCE, opened, write_notebook
 from conftest import ROOT, publish_package
-from test_browser import photograph
 
 pytestmark = pytest.mark.browser
-START = """\
-import os, pathlib, torch, layerops, workbench
+WIDGETS = """\
 from workbench import widgets
 FEW = {"target": "cpu", "dtype": "float32", "values": "normal", "shape": "rows=2"}
 """
+START = WIDGETS + "import os, pathlib, torch, layerops, workbench\n"
 GELU = "import torch\ndef mine(x):\n    return x * torch.sigmoid(SLOPE * x)\n"
-SOUND, WRONG = GELU.replace("SLOPE", "1.702"), GELU.replace("SLOPE", "2.0")
+CORRECT, WRONG = GELU.replace("SLOPE", "1.702"), GELU.replace("SLOPE", "2.0")
 
 
 class Page:
@@ -65,14 +64,14 @@ def test_an_ordinary_cell_changes_what_a_kernel_cell_depends_on(page):
     page.kernel(kernel + "    return x * gate(x) * SCALE['by']")
     lab = page.show("widgets.VerdictPanel('quick_gelu', **FEW)")
     lab.says("PASSED")
-    for breaks, mends in [
+    for breaks, fixes in [
         ("def gate(x):\n    return x", "def gate(x):\n    return (SLOPE * x).sigmoid()"),
         ("SLOPE = 2", "SLOPE = 1.702"),
         ("SCALE['by'] = 2", "SCALE = {'by': 1}"),
     ]:
         page.run(breaks)
         lab.says("FAILED")
-        page.run(mends)
+        page.run(fixes)
         lab.says("PASSED")
     page.run("def gate(x):\n    return x +", may_fail=True)
     lab.says("the cell that redefines gate failed")
@@ -133,18 +132,18 @@ def test_a_reference_and_its_example_are_followed(page):
     ]:
         page.run(source)
         lab.says(verdict)
-    page.kernel("%%kernel double\ndef double(x):\n    return -x")  # It must not judge itself.
+    page.kernel("%%kernel double\ndef double(x):\n    return -x")  # A candidate, not a reference.
     lab.says("FAILED double as double")
 
 
 def test_a_kernel_cell_for_an_unknown_op_is_refused_and_its_verdict_goes(page):
-    page.kernel("%%kernel quick_gelu\n" + SOUND)
+    page.kernel("%%kernel quick_gelu\n" + CORRECT)
     lab = page.show("widgets.VerdictPanel('quick_gelu', **FEW)")
     lab.says("PASSED")
     page.kernel("%%kernel quik_gelu\n" + WRONG.replace("mine", "renamed"), may_fail=True)
     expect(page.cells[0]).to_contain_text("did you mean 'quick_gelu'?")
     lab.says("COULD NOT RUN")
-    page.kernel("%%kernel quick_gelu\n" + SOUND)
+    page.kernel("%%kernel quick_gelu\n" + CORRECT)
     lab.says("PASSED")
     page.kernel("%%kernel gelu_and_mul\n" + WRONG)
     lab.says("its cell is now for gelu_and_mul")
@@ -168,11 +167,11 @@ def test_the_shape_box_and_the_menus_narrow_a_check_together(page):
 
 def test_the_editor_saves_the_file_that_is_checked_and_loses_no_text(page):
     first, second = page.folder / "first.py", page.folder / "second.py"
-    first.write_bytes(("\ufeff" + SOUND).replace("\n", "\r\n").encode())
-    second.write_text(SOUND + "# The second.\n")
+    first.write_bytes(("\ufeff" + CORRECT).replace("\n", "\r\n").encode())
+    second.write_text(CORRECT + "# The second.\n")
     lab = page.show("widgets.AuthorPanel('quick_gelu', 'first.py:mine', **FEW)")
     editor, before = lab.root.locator("textarea"), first.read_bytes()
-    expect(editor).to_have_value(SOUND)
+    expect(editor).to_have_value(CORRECT)
     editor.fill(WRONG)
     lab.shows("the verdict is for the file as last saved")
     lab.fill("or watch", "second.py:mine")
@@ -194,11 +193,11 @@ def test_the_editor_saves_the_file_that_is_checked_and_loses_no_text(page):
 
     editor.fill(WRONG + "# Typed here.\n")
     lab.shows("the verdict is for the file as last saved")
-    first.write_text(elsewhere := SOUND + "# Typed elsewhere.\n")
+    first.write_text(elsewhere := CORRECT + "# Typed elsewhere.\n")
     lab.says("PASSED")
     lab.press("Save and check")
     lab.shows('press "Load the file"')
-    photograph(lab, "conflict")
+    lab.photograph("conflict")
     lab.press("Load the file")
     expect(editor).to_have_value(elsewhere, timeout=PATIENCE)
     lab.root.get_by_text("your text before").click()
@@ -209,8 +208,8 @@ def test_the_editor_saves_the_file_that_is_checked_and_loses_no_text(page):
 
 
 def test_against_follows_its_file(page):
-    page.write("other.py", SOUND)
-    page.run(SOUND)
+    page.write("other.py", CORRECT)
+    page.run(CORRECT)
     lab = page.show(
         "panel = widgets.DiffPanel('quick_gelu', 'other.py:mine', **FEW)\n"
         "panel.session.add(mine)\npanel"
@@ -222,7 +221,7 @@ def test_against_follows_its_file(page):
 
 
 def test_history_keeps_its_selection_and_marks_a_partial_check(page):
-    page.kernel("%%kernel quick_gelu\n" + SOUND)
+    page.kernel("%%kernel quick_gelu\n" + CORRECT)
     lab = page.show("widgets.HistoryPanel('quick_gelu', **FEW, history='own.sqlite')")
     first = lab.root.locator("option[value='1']")
     expect(first).to_contain_text("check · PASSED (partial)", timeout=PATIENCE)
@@ -234,7 +233,7 @@ def test_history_keeps_its_selection_and_marks_a_partial_check(page):
     lab.press("Use this version")
     lab.says("mine (run 1) is a saved version")
     lab.says("PASSED")
-    photograph(lab, "history")
+    lab.photograph("history")
 
 
 HOLDS_THE_LAST_TIMING = """
@@ -256,10 +255,10 @@ def test_a_timing_says_that_it_is_unfinished_and_follows_a_promotion(page):
         f"    if os.path.exists({str(flag)!r}):\n        time.sleep(0.03)\n"
         "    return (x.float() * torch.sigmoid(1.702 * x.float())).to(x.dtype)"
     )
-    page.run(HOLDS_THE_LAST_TIMING + SOUND)
+    page.run(HOLDS_THE_LAST_TIMING + CORRECT)
     lab = page.show("lab = workbench.Lab('quick_gelu', mine, **FEW)\nlab.show('Time')\nlab")
     lab.shows("some peers or inputs have not been timed")
-    photograph(lab, "unfinished")
+    lab.photograph("unfinished")
     lab.open("Ship")
     lab.press("Save the report")
     lab.shows("before the timing had finished")
@@ -311,10 +310,10 @@ window.Blob = class extends Original {
 
 
 def test_the_plots_follow_after_a_slow_reload(page):
-    page.kernel("%%kernel quick_gelu\n" + SOUND)
+    page.kernel("%%kernel quick_gelu\n" + CORRECT)
     lab = page.show("widgets.DiffPanel('quick_gelu', **FEW)")
     lab.shows("Error of output")
-    sound = lab.plotted()
+    correct = lab.plotted()
     page.page.keyboard.press("Control+s")
     page.page.get_by_text("Saving completed").wait_for()
     page.page.add_init_script(SLOW_SCRIPTS)
@@ -324,14 +323,14 @@ def test_the_plots_follow_after_a_slow_reload(page):
     lab.says("FAILED")
     expect(lab.root.locator(".workbench-grid .failed")).to_be_visible(timeout=PATIENCE)
     lab.shows("Error of output")
-    assert lab.plotted() != sound
+    assert lab.plotted() != correct
     page.page.evaluate("window.Blob = Object.getPrototypeOf(Blob), null")
 
 
 @pytest.mark.parametrize("ending", ["restart", "crash"])
-def test_no_verdict_outlives_its_kernel(page, ending):
-    page.write("kept.py", SOUND)
-    lab = page.show("widgets.AuthorPanel('quick_gelu', 'kept.py:mine', target='meta')")
+def test_no_verdict_outlives_its_kernel(served, ending):
+    (page := served).write("kept.py", CORRECT)
+    lab = page.show(WIDGETS + "widgets.AuthorPanel('quick_gelu', 'kept.py:mine', **FEW)")
     lab.says("PASSED")
     lab.root.locator("textarea").fill("# Not saved.")
     lab.shows("the verdict is for the file as last saved")
@@ -345,6 +344,6 @@ def test_no_verdict_outlives_its_kernel(page, ending):
     lab.shows("The kernel behind this widget has stopped")
     lab.shows("# Not saved.")
     assert "PASSED" not in lab.root.text_content()
-    photograph(lab, ending)
+    lab.photograph(ending)
     psutil.wait_procs([kernel], PATIENCE / 1000)
     page.page.get_by_text("| Idle").wait_for()

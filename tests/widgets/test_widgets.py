@@ -1,4 +1,4 @@
-"""The widgets, scripted. `test_browser.py` drives them by hand."""
+"""The widgets, scripted. `test_lab_tabs.py` drives them in a browser."""
 
 import json
 import math
@@ -20,7 +20,7 @@ from workbench.views import figures
 FEW = {"target": "cpu", "dtype": "float32", "values": "normal"}
 
 
-def sound(x):
+def correct(x):
     return x * torch.sigmoid(1.702 * x)
 
 
@@ -81,7 +81,7 @@ def test_a_copy_of_an_implementation_passes(file, name, target):
 
 
 def test_a_newer_edit_cancels_the_older_run_and_no_stale_result_shows():
-    session = widgets.DiffPanel("quick_gelu", sound, **FEW).session
+    session = widgets.DiffPanel("quick_gelu", correct, **FEW).session
     assert session.wait() and session.diff
     session.add(hangs)
     assert (session.report, session.diff, session.grid) == (None, None, ())
@@ -95,7 +95,7 @@ def test_a_newer_edit_cancels_the_older_run_and_no_stale_result_shows():
 
 
 def test_an_error_in_a_callback_is_shown_and_raised(monkeypatch):
-    panel = widgets.DiffPanel("quick_gelu", sound, **FEW)
+    panel = widgets.DiffPanel("quick_gelu", correct, **FEW)
     panel.wait()
     monkeypatch.setattr(figures, "of_diff", lambda diff: int("<b>"))
     panel.zoom((0, 2), (0, 2))
@@ -120,21 +120,21 @@ def test_an_error_in_a_callback_fails_nbval(tmp_path):
     )
 
 
-def spoilt(x):
-    out = sound(x)
+def three_bad_elements(x):
+    out = correct(x)
     out[1500, 777] += 1
     out[3, 5], out[1900, 9] = math.nan, math.inf
     return out
 
 
 def test_one_bad_element_of_a_big_tensor_shows_and_zoom_reaches_it():
-    panel = widgets.DiffPanel("quick_gelu", spoilt, **FEW, shape="rows=2000 width=3000")
+    panel = widgets.DiffPanel("quick_gelu", three_bad_elements, **FEW, shape="rows=2000 width=800")
     assert not panel.wait()
     diff = panel.session.diff
     assert diff.errors.size < 10_000 and (diff.errors > diff.allowed).sum() == 1
     assert [(diff.specials == code).sum() for code in (1, 2)] == [1, 1]
     assert [element.index for element in diff.worst[:3]] == [[3, 5], [1900, 9], [1500, 777]]
-    assert sum(diff.ulps) == sum(diff.reference_ulps) == 6_000_000
+    assert sum(diff.ulps) == sum(diff.reference_ulps) == 1_600_000
     assert len(json.dumps(panel.heatmap.figure, allow_nan=False)) < 200_000
     panel.zoom((1499, 1502), (775, 780))
     panel.wait()
@@ -144,12 +144,12 @@ def test_one_bad_element_of_a_big_tensor_shows_and_zoom_reaches_it():
 
 def test_two_candidates_can_be_compared():
     def nudged(x):
-        out = sound(x)
+        out = correct(x)
         out[2, 3] *= 2
         return out
 
-    diff = workbench.diff("quick_gelu", nudged, "float32", against=sound, target="cpu")
-    assert diff.against == "sound" and [element.index for element in diff.worst] == [[2, 3]]
+    diff = workbench.diff("quick_gelu", nudged, "float32", against=correct, target="cpu")
+    assert diff.against == "correct" and [element.index for element in diff.worst] == [[2, 3]]
     assert "output[2, 3]" in str(diff) and "array" not in str(diff)
 
 
@@ -215,4 +215,4 @@ def test_format_1_keeps_opening_and_a_newer_one_is_left_alone(tmp_path):
     with sqlite3.connect(path) as database:
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(workbench.UsageError, match="newer"):
-        history.add(freeze(sound), workbench.CheckReport("op", "", "cpu"))
+        history.add(freeze(correct), workbench.CheckReport("op", "", "cpu"))
