@@ -6,7 +6,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import workbench
 from workbench.candidates import cells
-from workbench.candidates.fingerprint import fingerprint
+from workbench.candidates.pickling import fingerprint
 
 START = """
 import functools, torch, workbench

@@ -39,7 +39,7 @@ class ModelReport(ModelResult):
 
     def _at_fault(self) -> FailingCall:
         if self.failing_call is None:
-            raise UsageError("no call was found at fault, so there are no inputs to hand over")
+            raise UsageError("no call was found at fault, so there are no inputs to check")
         return self.failing_call
 
     @cached_property

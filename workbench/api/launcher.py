@@ -29,9 +29,7 @@ def copy_notebooks(folder: Path) -> list[str]:
 
 def open_lab(jupyter_options: Sequence[str]) -> NoReturn:
     if not all(map(find_spec, ("jupyterlab", "anywidget", "plotly"))):
-        raise UsageError(
-            "the notebooks need the `lab` extra; `workbench doctor` shows how to add it"
-        )
+        raise UsageError("this needs the `lab` extra; `workbench doctor` shows how to add it")
     copied = copy_notebooks(Path.cwd())
     print(f"Copied {', '.join(copied)}" if copied else "The notebooks are here already", flush=True)
     # Jupyter starts its kernel as `python`, which must be this one.

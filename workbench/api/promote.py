@@ -19,9 +19,8 @@ from workbench.core.reports.shipping import PromotionData
 from workbench.core.targets import Target
 from workbench.jobs import target_choice
 from workbench.jobs.entries import Job, gather_facts
-from workbench.jobs.promote.change import Change
+from workbench.jobs.promote.change import Change, Neighbours
 from workbench.jobs.promote.destination import FORMATS, Destination, destination
-from workbench.jobs.promote.neighbours import Neighbours
 from workbench.jobs.requests import CheckRequest
 from workbench.views import text
 from workbench.workers import pool

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from workbench.candidates.bundle import freeze_source, freeze_value
 from workbench.candidates.dependencies import Dependencies, NoSource, bound_names
-from workbench.candidates.fingerprint import fingerprint
+from workbench.candidates.pickling import fingerprint
 from workbench.candidates.snapshot import Chunk
 from workbench.core.errors import CouldNotRun
 

@@ -58,8 +58,8 @@ def has_loaded() -> bool:
     return bool(_loaded)
 
 
-def offer_modules(snapshot: Snapshot) -> None:
-    """Makes its modules importable, where no other has the name."""
+def make_importable(snapshot: Snapshot) -> None:
+    """Its modules, where no other has the name."""
     if _FrozenFinder not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _FrozenFinder)
         importlib.invalidate_caches()
@@ -71,7 +71,7 @@ def offer_modules(snapshot: Snapshot) -> None:
 
 def prefer_modules(snapshot: Snapshot) -> None:
     """The user's folders come first, as in their own process. So do this snapshot's modules."""
-    offer_modules(snapshot)
+    make_importable(snapshot)
     own = snapshot.search_path
     sys.path[:] = [*own, *(folder for folder in sys.path if folder not in own)]
     for name, path in snapshot.module_paths().items():

@@ -63,9 +63,7 @@ class OpRef:
                 return cls(op)
             if getattr(op, "__module__", None) in ("layerops", "layerops.collectives.entry"):
                 return cls(name_of(op))
-            raise UsageError(
-                f"{name_of(op)} is not one of our ops, so give example=(its arguments) too"
-            )
+            raise UsageError(f"{name_of(op)} is not a built-in op; give example=(its arguments)")
         if (reference := freeze(op)).implementation:
             raise UsageError(f"an example goes with your own reference; {op!r} makes its own cases")
         if isinstance(example, str):  # The address of a function that makes the arguments.

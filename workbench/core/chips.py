@@ -16,10 +16,7 @@ class Chip:
     bytes_per_second: float
     float32_flops: float
     half_flops: float  # Dense, on the matrix units.
-
-    @property
-    def grid(self) -> tuple[int, int, int]:
-        return 2**31 - 1, 65_535, 65_535
+    grid: tuple[int, int, int] = (2**31 - 1, 65_535, 65_535)  # The most programs along each axis.
 
 
 CHIPS = {

@@ -12,19 +12,24 @@ import numpy as np
 
 from workbench.core.reports.bench import BenchData
 from workbench.core.reports.diff import ULP_EDGES, Diff
+from workbench.core.reports.model import KL_MARGIN, ModelData
 from workbench.views.bench_summary import duration, labels, size_in_words
+from workbench.views.html import COLOURS
 
 Figure = dict[str, Any]
 Trace = dict[str, Any]
 # Okabe and Ito's colours, which colour-blind readers tell apart.
 _SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "x")
-INK, _GRID = "#858585", "rgba(133,133,133,0.25)"
+_INK, _GRID = "#858585", "rgba(133,133,133,0.25)"
 LEGEND_ABOVE = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"}
 _SPECIALS = ((1, "infinity", "#000000", "square"), (2, "NaN", "#e0007a", "x"))
 _DECADES_BELOW, _DECADES_ABOVE = 2, 3
 _LIMIT = _DECADES_BELOW / (_DECADES_BELOW + _DECADES_ABOVE)
 _ERROR_COLOURS = [[0, "#eef5fb"], [_LIMIT, "#6aaed6"], [_LIMIT, "#f5a623"], [1, "#8c2d04"]]
+_PASSED, _FAILED = COLOURS["passed"], COLOURS["failed"]
+_LOGARITHMIC = {"type": "log", "exponentformat": "power", "dtick": 1}
+_HUGE = 1e3  # Where a drift or a KL that is not finite is drawn.
 
 
 def styled(
@@ -38,10 +43,10 @@ def styled(
         "height": 280,
         "showlegend": True,
         "margin": {"l": 50, "r": 10, "t": 36, "b": 40},
-        "font": {"color": INK, "size": 11},
+        "font": {"color": _INK, "size": 11},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
-        "modebar": {"bgcolor": "rgba(0,0,0,0)", "color": INK},
+        "modebar": {"bgcolor": "rgba(0,0,0,0)", "color": _INK},
     }
     config = {"displayModeBar": False, "doubleClick": False, "showTips": False}
     return {"data": traces, "layout": layout | more, "config": config}
@@ -162,7 +167,7 @@ def speedups(report: BenchData) -> Figure:
         traces,
         {"type": "category"},
         titled("speed-up", type="log", ticksuffix="×", dtick="D2", minorloglabels="complete"),
-        shapes=[even | {"line": {"color": INK, "dash": "dash", "width": 1}}],
+        shapes=[even | {"line": {"color": _INK, "dash": "dash", "width": 1}}],
         scattermode="group",
     )
 
@@ -173,7 +178,7 @@ def roofline(report: BenchData) -> Figure:
     sizes, cases = [each.bytes for each in bounded], [escape(str(each.case)) for each in bounded]
     peak = [each.bytes / (each.bound or math.inf) / 1e9 for each in bounded]
     name = "published peak" if report.is_fake else "measured peak"
-    traces = [scatter(name, sizes, peak, "lines+markers", text=cases, line={"color": INK})]
+    traces = [scatter(name, sizes, peak, "lines+markers", text=cases, line={"color": _INK})]
     if not report.is_fake:
         achieved = [m.roofline_share and m.roofline_share * y for m, y in zip(bounded, peak)]
         style = marker(_SERIES[0], "circle", 9)
@@ -218,3 +223,74 @@ def of_bench(report: BenchData) -> list[Figure]:
 
 def of_diff(diff: Diff) -> list[Figure]:
     return [] if diff.problem else [heatmap(diff), histogram(diff)]
+
+
+def _drawn(value: float) -> float | None:
+    """On a logarithmic axis, which has no zero."""
+    return (value or None) if math.isfinite(value) else _HUGE
+
+
+def drift(report: ModelData) -> Figure:
+    blocks = report.drift
+    hover = {"text": [escape(each.block) for each in blocks]}
+
+    def line(name: str, values: list[float], **style: Any) -> Trace:
+        trace = scatter(name, range(len(blocks)), map(_drawn, values), "lines", line=style, **hover)
+        return trace | {"hovertemplate": "%{text}<br>%{y:.2g}<extra></extra>"}
+
+    traces = [
+        line("rounding noise", [d.noise for d in blocks], color=_INK, dash="dash"),
+        line("worst token", [max(d.tokens) for d in blocks], color=_PASSED, width=1, dash="dot"),
+        line("median token", [d.median for d in blocks], color=_PASSED, width=2.5),
+    ]
+    layers = [layer for layer, _ in report.at_fault]
+    if faulty := [at for at, each in enumerate(blocks) if any(map(each.holds, layers))]:
+        y, cross = (_drawn(blocks[at].median) for at in faulty), marker(_FAILED, "x", 10)
+        traces.append(scatter("at fault", faulty, y, "markers", marker=cross, hoverinfo="skip"))
+    axes = titled("block"), titled("relative L2 error", **_LOGARITHMIC)
+    return styled("Drift from the unpatched model", traces, *axes, legend=LEGEND_ABOVE)
+
+
+def drift_by_token(report: ModelData) -> Figure:
+    grid = np.full((len(report.drift), max(len(each.tokens) for each in report.drift)), np.nan)
+    for row, each in zip(grid, report.drift):
+        row[: len(each.tokens)] = np.log10(np.clip(each.tokens, 1e-8, _HUGE))
+    decades = list(range(math.floor(np.nanmin(grid)), math.ceil(np.nanmax(grid)) + 1))
+    ticks = [f"{10.0**d:g}" for d in decades]
+    trace = {
+        "type": "heatmap",
+        "z": encoded(grid.T),
+        "customdata": encoded(10**grid.T),
+        "hovertemplate": "block %{x}, token %{y}<br>%{customdata:.2g}<extra></extra>",
+        "colorscale": "Cividis",
+        "colorbar": {"tickvals": decades, "ticktext": ticks, "thickness": 12},
+    }
+    axes = titled("block"), titled("token", autorange="reversed")
+    return styled("Drift of each token", [trace], *axes)
+
+
+def bisection(report: ModelData) -> Figure:
+    assert report.noise
+    limit = KL_MARGIN * report.noise.kl
+    steps = {escape(f"{at}. {each.swapped}"): each for at, each in enumerate(report.bisection, 1)}
+
+    def points(name: str, passed: bool, colour: str, symbol: str) -> Trace:
+        # A run with no error at all is drawn far below the tolerance.
+        kl = {n: _drawn(s.kl) or limit / 1000 for n, s in steps.items() if s.passed == passed}
+        return scatter(name, kl.values(), kl, "markers", marker=marker(colour, symbol, 9))
+
+    labels, dashed = list(steps), {"color": _INK, "dash": "dash"}
+    traces = [
+        points("passes", True, _PASSED, "circle"),
+        points("fails", False, _FAILED, "x"),
+        scatter("tolerance", [limit, limit], [labels[0], labels[-1]], "lines", line=dashed),
+    ]
+    x = titled("KL divergence, with only these layers swapped", **_LOGARITHMIC)
+    y = {"categoryorder": "array", "categoryarray": labels, "autorange": "reversed", "dtick": 1}
+    return styled("Bisection", traces, x, y, legend=LEGEND_ABOVE, height=110 + 18 * len(steps))
+
+
+def of_model(report: ModelData) -> list[Figure]:
+    has_drift = any(any(each.tokens) for each in report.drift)
+    found = [drift(report), drift_by_token(report)] if has_drift else []
+    return found + ([bisection(report)] if report.bisection else [])

@@ -12,7 +12,7 @@ from workbench.core.reports.bench import BenchData
 from workbench.core.reports.check import CheckData
 from workbench.core.reports.diff import Diff
 from workbench.core.reports.model import ModelData
-from workbench.views import figures, html, model_figures
+from workbench.views import figures, html
 
 Shown = CheckData | BenchData | Diff | ModelData
 
@@ -26,7 +26,7 @@ def _parts(report: Shown, is_timing_unfinished: bool) -> Iterator[str | figures.
         yield from figures.of_bench(report)
     elif isinstance(report, ModelData):
         yield html.model_html(report)
-        yield from model_figures.of_model(report)
+        yield from figures.of_model(report)
     else:
         yield html.diff_html(report)
         yield from figures.of_diff(report)

@@ -11,13 +11,13 @@ from ipywidgets import HTML, Checkbox, Dropdown, Text, VBox
 
 from workbench.api.e2e import ModelReport, e2e, parse_swaps
 from workbench.candidates.capture import Candidate, name_of
-from workbench.candidates.fingerprint import fingerprint
+from workbench.candidates.pickling import fingerprint
 from workbench.core.case import DTYPES, dtype_name, several
 from workbench.core.errors import UsageError
 from workbench.core.reports.model import Progress
 from workbench.core.targets import target_names
 from workbench.jobs import target_choice
-from workbench.views import html, model_figures
+from workbench.views import figures, html
 from workbench.widgets.candidate_list import CandidateEntry, Frozen
 from workbench.widgets.cell_runs import until_its_cell_runs_again
 from workbench.widgets.drawings import Connection, Plot, plotly_loader, show_figures
@@ -159,7 +159,7 @@ class ModelLab(Runner, VBox):
     def _draw(self) -> None:
         self._close_lab()  # It holds the inputs and the kernel of an earlier run.
         report = self.report
-        show_figures(self.plots, [] if report is None else model_figures.of_model(report))
+        show_figures(self.plots, [] if report is None else figures.of_model(report))
         self._details.value = "" if report is None else html.panel(html.model_details(report))
         show_if(report is not None and report.failing_call, self._open)
 

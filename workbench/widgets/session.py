@@ -27,7 +27,7 @@ from workbench.core.targets import Target
 from workbench.jobs import target_choice
 from workbench.jobs.entries import Job, list_implementations
 from workbench.widgets.candidate_list import CandidateEntry, Frozen, OpEntry, ReferenceEntry
-from workbench.widgets.runner import Runner, Work
+from workbench.widgets.runner import Runner
 from workbench.widgets.watcher import Watcher, job_environment, production
 from workbench.workers import pool
 
@@ -365,10 +365,12 @@ class Session(Runner):
         if not timing.is_fake:
             self._remember(timing)
 
-    def act(self, label: str, work: Work, deliver: Callable[[Any], None]) -> None:
-        """Run a widget's own job, on the current candidate. An edit cancels it."""
+    def act(self, label: str, work: Callable[..., Any], deliver: Callable[[Any], None]) -> None:
+        """Clear a panel's result, and run `work(op, candidate, stop)`. An edit cancels it."""
         with self.lock:
+            self.catch_up()
+            deliver(None)
             self.error = None
             if self.snapshot is None:
                 raise UsageError("the candidate does not load; fix it first")
-            self.submit(_ACTION, label, work, deliver)
+            self.submit(_ACTION, label, partial(work, self.layer, self.snapshot), deliver)

@@ -28,16 +28,12 @@ class ShipPanel(Panel):
 
     def preview(self, into: str | None = None) -> None:
         """Run the exhaustive check, and show what a promotion would write."""
-        session = self.session
-        session.catch_up()
-        given = session.layer, session.snapshot
 
-        def work(stop: threading.Event) -> Promotion:
-            where, count = session.where(), session.count_cases
-            return plan_promotion(*given, into=into, target=where, on_result=count, cancel=stop)
+        def work(op: Any, kernel: Any, stop: threading.Event) -> Promotion:
+            where, count = self.session.where(), self.session.count_cases
+            return plan_promotion(op, kernel, into=into, target=where, on_result=count, cancel=stop)
 
-        self._draw(None)
-        session.act("checking exhaustively", work, self._draw)
+        self.session.act("checking exhaustively", work, self._draw)
 
     def write(self) -> None:
         with self.session.lock:

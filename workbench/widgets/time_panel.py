@@ -55,17 +55,15 @@ class TunePanel(Panel):
 
     def tune(self, space: Mapping[str, Any] | None = None) -> None:
         session, budget = self.session, self.budget.value
-        session.catch_up()
-        given = (session.layer, session.snapshot, space or _parse_space(self.space.value))
+        chosen = space or _parse_space(self.space.value)
 
         def count(report: TuneReport) -> None:
             session.show_progress(len(report.valid_configs) + len(report.dropped), report.planned)
 
-        def work(stop: threading.Event) -> TuneReport:
+        def work(op: Any, kernel: Any, stop: threading.Event) -> TuneReport:
             options = session.timed() | session.options
-            return tune(*given, budget=budget, **options, on_result=count, cancel=stop)
+            return tune(op, kernel, chosen, budget=budget, **options, on_result=count, cancel=stop)
 
-        self._draw(None)
         session.act("tuning", work, self._draw)
 
     def save(self, into: str | None = None) -> None:

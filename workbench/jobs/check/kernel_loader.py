@@ -28,9 +28,7 @@ from workbench.workers.remote import Remote
 
 def implementation(problem: Problem | None, name: str, is_direct: bool = False) -> Function:
     if not isinstance(problem, OpProblem):
-        raise UsageError(
-            f"{name!r} is not the name of a %%kernel cell; give a callable or 'file.py:function'"
-        )
+        raise UsageError(f"no %%kernel cell defines {name!r}; give a callable or 'my.py:function'")
     public = getattr(layerops, problem.name)
     if name == PRODUCTION:
         return public
@@ -72,9 +70,7 @@ def with_parameters(function: Function, parameters: tuple[tuple[str, Any], ...])
     try:
         (signature_of(function) or inspect.Signature()).bind_partial(**dict(parameters))
     except TypeError as error:
-        raise UsageError(
-            f"a parameter to tune is a keyword argument of the kernel, and it {error}"
-        ) from None
+        raise UsageError(f"only keyword arguments can be tuned, and the kernel {error}") from None
     bound = functools.partial(function, **dict(parameters))
     vars(bound)["kernel_limits"] = traits_of(function)
     return bound

@@ -102,7 +102,7 @@ class Runner:
 
     def adopt(self, pickled: bytes, example: Snapshot) -> None:
         """A user's own layer, less its reference, and the example's objects of other classes."""
-        loader.offer_modules(example)
+        loader.make_importable(example)
         with warnings.catch_warnings(action="ignore"):  # torch warns of its own tree structures.
             self.problem, self.objects = pickle.loads(pickled)
 

@@ -1,14 +1,18 @@
-"""A promotion's writes, in an order that leaves production whole wherever they stop."""
+"""What a promotion changes, and an order of writes that is safe wherever it stops."""
 
 import difflib
 import hashlib
 import re
+from collections.abc import Iterator
+from importlib.util import decode_source
 from pathlib import Path
+from typing import Any
 
-from workbench.core.files import is_committed, write_atomically
-from workbench.jobs.promote.destination import as_json
-from workbench.jobs.promote.neighbours import Neighbours
+from workbench.core.files import is_committed, require_format, write_atomically
+from workbench.core.targets import Target
+from workbench.jobs.promote.destination import FORMATS, Destination, as_json
 
+_SAME_CHECK = ("digest", "reference_digest", "call", "dtypes", "covered")
 _STAGED = re.compile(rb"__[0-9a-f]{12}(?=:)")
 
 
@@ -22,6 +26,84 @@ def _diff(path: Path, before: bytes, after: bytes) -> str:
     old, new = (each.decode(errors="replace").splitlines() for each in (before, after))
     lines = difflib.unified_diff(old, new, str(path), str(path), lineterm="")
     return "".join(f"{line}\n" for line in lines)
+
+
+class Neighbours:
+    """The files beside a new manifest. In format 1, NVIDIA's and AMD's manifests shared a name."""
+
+    def __init__(self, home: Destination, manifest: dict[str, Any]) -> None:
+        self.home, self.manifest = home, manifest
+        self.path = self._path(manifest)
+        found = home.documents(manifest["op"], "kernel")
+        require_format(self.path, found.get(self.path, {}).get("format"), FORMATS["kernel"])
+        found = {path: each for path, each in found.items() if "checked_on" in each}
+        self._replaced = {p: each for p, each in found.items() if self._path(each) == self.path}
+        self._others = {p: each for p, each in found.items() if p not in self._replaced}
+
+    def _path(self, manifest: dict[str, Any]) -> Path:
+        family = Target(str(manifest["checked_on"])).family
+        return self.home.folder / f"{self.manifest['op']}.{family}.kernel.json"
+
+    def chips(self) -> list[dict[str, Any]]:
+        """Those of earlier checks still count, for the same source and the same calls."""
+        earlier = (
+            chip
+            for each in self._replaced.values()
+            if all(each.get(key) == self.manifest.get(key) for key in _SAME_CHECK)
+            for chip in each.get("chips", ())
+        )
+        return list({chip["name"]: chip for chip in (*earlier, *self.manifest["chips"])}.values())
+
+    def superseded(self) -> list[Path]:
+        """The manifests that it replaces, under an earlier name."""
+        return [path for path in self._replaced if path != self.path]
+
+    def _reference_digest(self, other: dict[str, Any]) -> str | None:
+        """Format 1 did not record it, and so was checked against the one that is there now."""
+        path = self.home.folder / f"{str(other.get('reference')).partition(':')[0]}.py"
+        if "reference_digest" in other or not path.exists():
+            return other.get("reference_digest")
+        return hashlib.sha256(decode_source(path.read_bytes()).encode()).hexdigest()
+
+    def kept(self) -> dict[Path, tuple[Path, bytes]]:
+        """Other devices' manifests that must move or change: by new path, the old one and bytes."""
+        kept = {}
+        for path, other in self._others.items():
+            content, digest = other, self._reference_digest(other)
+            if digest != self.manifest.get("reference_digest"):
+                content = other | {"reference_digest": digest}
+            if path != self.path and content != other:
+                kept[path] = path, as_json(content)
+            elif path == self.path and not self._path(other).exists():
+                kept[self._path(other)] = path, as_json(content)
+        return kept
+
+    def notes(self) -> Iterator[str]:
+        """What production loses by it."""
+        manifest, name = self.manifest, self.manifest["kernel"].partition(":")[2]
+        names = {name, *(str(m.get("kernel")).partition(":")[2] for m in self._replaced.values())}
+        tables = self.home.documents(manifest["op"], "tuning")
+        tuned = {p.name: (t.get("kernel"), t.get("digest")) for p, t in tables.items()}
+        others = [file for file, (kernel, _) in tuned.items() if kernel in names]
+        if others and (name, manifest["digest"]) not in tuned.values():
+            yield (
+                f"This source runs untuned: the tuning in {', '.join(others)} is for other "
+                "source. Tune it again, and save the best configs."
+            )
+        chips = [chip["name"] for chip in self.chips()]
+        for each in self._replaced.values():
+            before = [chip["name"] for chip in each.get("chips", ())]
+            lost = [chip for chip in before if chip not in chips]
+            if chips and "chips" not in each and each["checked_on"] != manifest["checked_on"]:
+                lost = [each["checked_on"]]
+            if lost:
+                yield f"The kernel that it replaces was checked on {', '.join(lost)}; this was not."
+        for path, other in self._others.items():
+            if self._reference_digest(other) != manifest.get("reference_digest"):
+                yield (
+                    f"The kernel of {path.name} was checked against another reference, "
+                    "and is left out until it is promoted again."
+                )
 
 
 class Change:

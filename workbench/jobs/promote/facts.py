@@ -50,10 +50,11 @@ def gather(request: CheckRequest, device: Device, channel: Channel) -> dict[str,
                 f"production could not tell that {name} is the one that was checked; "
                 "make it a part of the layer, or a function that a module defines"
             )
+    torch.save((args, kwargs), file := io.BytesIO())  # Unlike a pickle, it gives repeatable bytes.
     return facts | {
         "call": [len(args), list(kwargs)],
         "works_in_place": bool(problem.reference_writes),
-        "example": _saved((args, kwargs)),
+        "example": file.getvalue(),
     }
 
 
@@ -67,9 +68,3 @@ def _chips(device: Device) -> list[dict[str, Any]]:
         return []
     with device.running():
         return [chip_of(torch.device("cuda", device.torch_device.index or 0))]
-
-
-def _saved(example: Any) -> bytes:
-    """The same bytes for the same tensors, which a plain pickle of them is not."""
-    torch.save(example, file := io.BytesIO())
-    return file.getvalue()
