@@ -14,6 +14,10 @@ def require_format(path: Path, stored: object, newest: int) -> None:
         raise UsageError(f"{path} needs a newer kernel-workbench; upgrade it")
 
 
+def content_of(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None
+
+
 def git(folder: Path, words: list[str], otherwise: str = "git failed") -> bytes:
     try:
         return subprocess.run(["git", *words], cwd=folder, capture_output=True, check=True).stdout

@@ -95,9 +95,8 @@ class AuthorPanel(Panel):
         layer = self.session.layer
         source: str | None
         if not layer.reference:
-            request = (layer.name, implementation)
             self.session.cancel()  # It may hold the worker for long, and is about to be stale.
-            source = pool.run(Job(copy_source, self.session.where(), request))
+            source = pool.run(Job(copy_source, self.session.where(), (layer.name, implementation)))
         elif not (source := layer.reference.source):
             raise UsageError(f"{layer.name} has no standalone source to copy")
         names = (Path(f"my_{layer.name}{f'_{n}' * (n > 1)}.py") for n in itertools.count(1))

@@ -1,6 +1,5 @@
 """A widget's candidates and op, of which it takes new snapshots whenever they may have changed."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +13,7 @@ from workbench.candidates.dependencies import defined_as
 from workbench.candidates.op_ref import OpRef
 from workbench.candidates.snapshot import Snapshot
 from workbench.core.errors import CouldNotRun, UsageError
+from workbench.core.files import content_of
 from workbench.core.tracebacks import describe, is_users_file
 from workbench.widgets.cell_runs import require_current
 from workbench.widgets.live_arguments import Followed
@@ -49,12 +49,6 @@ class Frozen:
 def _snapshots(value: Snapshot | OpRef | None) -> list[Snapshot]:
     parts = (value.reference, value.example) if isinstance(value, OpRef) else (value,)
     return [part for part in parts if part]
-
-
-def _content(path: str) -> bytes | None:
-    with contextlib.suppress(OSError):
-        return Path(path).read_bytes()
-    return None
 
 
 class CandidateEntry:
@@ -115,8 +109,8 @@ class CandidateEntry:
         if not path or not is_users_file(path) or namespace.get("__name__") == "__main__":
             return None
         if self._imported[0] is not value:
-            self._imported = (value, _content(path))
-        return f"{path}:{name}" if _content(path) != self._imported[1] else None
+            self._imported = (value, content_of(Path(path)))
+        return f"{path}:{name}" if content_of(Path(path)) != self._imported[1] else None
 
 
 class OpEntry:

@@ -277,8 +277,7 @@ class Session(Runner):
             self.last_run = self.history.add(self.snapshot, report)
 
     def _list(self, stop: threading.Event) -> tuple[str, ...]:
-        ops: tuple[str, ...] = (self.layer.name,)
-        return pool.run(Job(list_implementations, self.where(), ops, cancel=stop))[ops[0]]
+        return pool.run(Job(list_implementations, self.where(), (self.op,), cancel=stop))[self.op]
 
     def _on_list(self, names: tuple[str, ...]) -> None:
         self.implementations = names

@@ -8,16 +8,12 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
-from workbench.core.files import is_committed, require_format, write_atomically
+from workbench.core.files import content_of, is_committed, require_format, write_atomically
 from workbench.core.targets import Target
 from workbench.jobs.promote.destination import FORMATS, Destination, as_json
 
 _SAME_CHECK = ("digest", "reference_digest", "call", "dtypes", "covered")
 _STAGED = re.compile(rb"__[0-9a-f]{12}(?=:)")
-
-
-def _content(path: Path) -> bytes | None:
-    return path.read_bytes() if path.exists() else None
 
 
 def _diff(path: Path, before: bytes, after: bytes) -> str:
@@ -120,7 +116,7 @@ class Change:
             self.manifest_path: as_json(self.manifest),
             **dict.fromkeys(self.superseded),
         }
-        self._shown = {path: _content(path) for path in self.files}
+        self._shown = {path: content_of(path) for path in self.files}
 
     def _path(self, address: str) -> Path:
         return self.home.folder / f"{address.partition(':')[0]}.py"
@@ -133,7 +129,7 @@ class Change:
         """Why writing would lose something, if it would."""
         copied = {origin for origin, _ in self.kept.values()}
         for path, content in self.files.items():
-            now = _content(path)
+            now = content_of(path)
             # An interrupted run of this very change may have left its manifest on the staged files.
             if now is None or content in (now, _STAGED.sub(b"", now)):
                 continue
@@ -150,7 +146,7 @@ class Change:
             suffix = hashlib.sha256(source).hexdigest()[:12]
             path, address = self._path(interim[key]), interim[key].replace(":", f"__{suffix}:")
             staged.append(self._path(address))
-            if _content(path) not in (None, source):
+            if content_of(path) not in (None, source):
                 interim[key] = address
                 then.append((path, source))
             first.append((self._path(interim[key]), source))
@@ -171,7 +167,7 @@ class Change:
             if conflict := self.conflict():
                 return conflict
             for path, content in self._steps():
-                if content == _content(path):
+                if content == content_of(path):
                     continue
                 # Bytecode counts as fresh for a source of the same size, from the same second.
                 for compiled in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
