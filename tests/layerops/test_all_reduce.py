@@ -92,7 +92,7 @@ def unequal_inputs(rank):
         layerops.all_reduce(torch.ones(3 + rank))
     with pytest.raises(ValueError, match=r"float16; 2 of torch\.bfloat16"):
         layerops.all_reduce(torch.ones(2, dtype=(torch.float16, torch.bfloat16)[rank]))
-    with layerops.use(all_reduce="symmetric"), pytest.raises(layerops.Unsupported, match="GPUs"):
+    with layerops.use(all_reduce="symmetric"), pytest.raises(layerops.Unsupported, match="a GPU"):
         layerops.all_reduce(torch.ones(2))
     choice = layerops.use(all_reduce=("one_shot", "two_shot")[rank])
     with choice, pytest.raises(ValueError, match="must choose alike"):
