@@ -1,5 +1,6 @@
 """Each tab of the Lab, from a fault to production. One server, kernel, page and Lab serve all."""
 
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from playwright.sync_api import expect
 from browser import PATIENCE, opened, write_notebook
 from conftest import publish_package
 
+pytestmark = pytest.mark.browser
 # It times only the smallest input, since torch.compile compiles for each.
 START = """import workbench
 from workbench.widgets import session
@@ -88,8 +90,7 @@ def test_the_heatmap_shows_one_bad_element_and_a_drag_zooms_to_it(notebook, them
 def test_a_click_on_a_square_shows_that_case(notebook):
     lab = lab_on(notebook, FAULTY, "Diff")
     lab.root.locator(".workbench-grid .passed[title*='width=31 ']").click()
-    lab.shows("The tolerance is")
-    lab.shows(" on float32 rows=19 width=31.")
+    lab.shows(re.compile(r"The tolerance is \S+ on float32 rows=19 width=31 "))
 
 
 def test_what_the_kernel_prints_is_shown_as_text(notebook, theme):

@@ -54,6 +54,7 @@ class ExampleProblem(Problem):
     """Equal sizes are taken for one dimension. Those of a module's weights stay as they are."""
 
     is_example = True
+    defaults: Settings
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ class Problem(ABC):
     reference: Function
     dims: Mapping[str, Dim]
     options: Mapping[str, tuple[Any, ...]] = {}
-    defaults: dict[str, Any]  # Of the options.
+    defaults: Mapping[str, Any] = {}  # Of the options.
     dtypes: tuple[str, ...] = DTYPES
     roundings: tuple[Function, ...] = ()
     unmasked: Function | None = None

@@ -55,10 +55,9 @@ class Variations:
         example = self.example
         if not (example and (outcome := self._run(changes)) and outcome.outputs):
             return None
-        is_defined = (
-            outcome.is_finite >= example.is_finite and outcome.is_random <= example.is_random
-        )
-        return outcome if is_defined and outcome.written <= example.written else None
+        if outcome.is_finite < example.is_finite or outcome.is_random > example.is_random:
+            return None
+        return outcome if outcome.written <= example.written else None
 
     def _is_unread(self, name: str) -> bool:
         """With any flag either way. It is then there for the kernel, which may rely on it."""

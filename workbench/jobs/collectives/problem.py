@@ -35,8 +35,8 @@ class AllReduceProblem(Problem):
         self._names = [f"x on rank {rank}" for rank in range(world_size)]
 
     def build(self, case: Case) -> Inputs:
-        maker = CaseInputFactory(undelayed(case))
-        values = {name: maker.rows(case["rows"], case["width"]) for name in self._names}
+        factory = CaseInputFactory(undelayed(case))
+        values = {name: factory.rows(case["rows"], case["width"]) for name in self._names}
         return Inputs(values, dict.fromkeys(values, "activation"))
 
     def size(self, case: Case) -> int:
