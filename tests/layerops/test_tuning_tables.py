@@ -11,12 +11,13 @@ import torch
 
 import layerops
 import workbench
-from layerops.dispatch import tuning_tables
+from layerops.dispatch import documents, tuning_tables
 from promoted_package import MANIFEST, SOURCE, TABLE, X, edit, ran, restart, ship, sweep, winner
 from promoted_package import package as package
 from promoted_package import stored as stored
 from workbench.api import tune
 from workbench.api.tune import TuneReport
+from workbench.jobs.promote import destination
 
 TUNABLE = """\
 import torch
@@ -103,3 +104,7 @@ def test_a_noisy_timing_wins_nothing(package, monkeypatch, quiet):
     else:
         with pytest.raises(workbench.UsageError, match="too noisy"):
             report.save()
+
+
+def test_the_workbench_writes_the_newest_formats_that_production_reads():
+    assert destination.FORMATS == documents._NEWEST_FORMATS

@@ -184,8 +184,8 @@ def roofline(report: BenchData) -> Figure:
         style = marker(_SERIES[0], "circle", 9)
         traces.append(scatter("candidate", sizes, achieved, "markers", text=cases, marker=style))
     x = titled("bytes moved per call", type="log", exponentformat="SI", dtick=1)
-    title = "Roofline: the limit that this device's bandwidth and compute set"
-    return styled(title, traces, x, titled("GB/s", rangemode="tozero"), height=230)
+    y = titled("GB/s", rangemode="tozero")
+    return styled("Roofline: achieved and peak throughput", traces, x, y, height=230)
 
 
 def time_by_size(report: BenchData, dtype: str | None = None) -> Figure:

@@ -74,7 +74,7 @@ def tune_text(report: TuneData) -> str:
     counts = f"{counted(passed, 'config')} passed, {dropped} dropped"
     if untried := report.planned - passed - dropped:
         counts += f", {untried:,} not tried within the budget"
-    rows = [["input", "best config", "its time", "slowest config's"]] if report.winners else []
+    rows = [["input", "best config", "best time", "worst time"]] if report.winners else []
     names = labels([*(winner.case for winner in report.winners), *report.noisy])
     for label, winner in zip(names, report.winners):
         config = " ".join(f"{name}={value}" for name, value in winner.parameters.items())
