@@ -20,7 +20,7 @@ def test_a_report_has_peers_spread_and_a_roofline():
     assert len(cell.candidate.samples) == len(cell.peers[0].samples) >= 7
     assert cell.is_noisy or cell.speedup == cell.fastest_peer.median / cell.candidate.median
     assert cell.bytes == (2 * 64 + 1) * 1024 * 2 and cell.bound >= cell.copy.median
-    assert report.first_call > 0 and "threads" in str(report)
+    assert report.first_call > 0 and " thread" in str(report)
     assert report.to_dict()["cells"][1]["outcome"] in ("faster", "tie", "slower", "noisy")
 
 
