@@ -1,3 +1,4 @@
+import gc
 import itertools
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from sibling import SLOPE
 def mine(x):
     return x * torch.sigmoid(SLOPE * x)
 """
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # At the default, a sixth of an import or a compilation goes to it.
 
 
 @pytest.fixture(autouse=True)

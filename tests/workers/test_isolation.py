@@ -12,7 +12,7 @@ from workbench.cli import main
 from workbench.core.targets import CPU
 from workbench.workers import environment, local
 
-HEAD = "import os, sys, threading, time, torch\nimport torch.nn.functional as F\n"
+HEAD = "import gc, os, sys, threading, time, torch\nimport torch.nn.functional as F\n"
 RIGHT = "def f(x, w, eps):\n    return F.rms_norm(x, w.shape, w, eps)\n"
 RELU = "def f(x):\n    return torch.relu(x)\n"
 X = torch.linspace(-2, 2, 32).view(4, 8)
@@ -50,7 +50,7 @@ threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
 assert not (torch.is_autocast_enabled("cpu") or torch.is_anomaly_enabled())
 assert torch.tensor(1e-40) * 1 != 0
 assert "LEFT_BEHIND" not in os.environ and not hasattr(sys, "left_behind")
-assert threading.active_count() == 1
+assert threading.active_count() == 1 and gc.isenabled()
 """
     assert check(file("meddles.py", meddles + RIGHT)).status == "failed"
     check(file("looks.py", looks + RIGHT)).assert_passed()

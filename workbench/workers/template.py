@@ -116,6 +116,7 @@ class _Template:
 
     def _become_a_worker(self, connection: int, lifeline: int) -> None:
         os.setpgid(0, 0)
+        gc.enable()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._listening.close()
@@ -141,6 +142,7 @@ def main(role: str, *words: str) -> None:
         _work(*descriptors)
     listening, requests, lifeline = descriptors
     die_with_owner(lifeline)
+    gc.disable()  # Imports leave little garbage, and looking for it takes an eighth of their time.
     if not spawns:
         import workbench.workers.worker  # noqa: F401
 
