@@ -27,7 +27,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -m "idle and not slow" $$(grep -rl --include '*.py' 'mark.idle' tests)
 
 test-quick: $(INSTALLED)
-	$(MAKE) --jobs 2 lint parallel-tests LEFT_OUT="or model or browser or external or sweep"
+	$(MAKE) --jobs 2 lint parallel-tests LEFT_OUT="or e2e or model or browser or external or sweep"
 
 parallel-tests: $(INSTALLED)
 	$(PARALLEL) -m "not (slow or idle $(LEFT_OUT))"

@@ -5,15 +5,28 @@ Each is a fork of a server that has imported torch and none of our code.
 
 import atexit
 import json
-import multiprocessing
 import os
 import runpy
 import subprocess
 import sys
 from functools import cache
+from multiprocessing.context import ForkServerContext, ForkServerProcess
 from tempfile import NamedTemporaryFile
+from types import ModuleType
 
-CONTEXT = multiprocessing.get_context("forkserver")
+
+class _Process(ForkServerProcess):
+    def start(self):
+        """With no `__main__` to import again. IPython may have put its own in pytest's place."""
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            super().start()
+        finally:
+            sys.modules["__main__"] = main
+
+
+CONTEXT = ForkServerContext()
+CONTEXT.Process = _Process
 CONTEXT.set_forkserver_preload(["torch"])
 
 

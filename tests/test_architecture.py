@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from conftest import ROOT
 from test_docs import blocks, commands
 
@@ -21,6 +23,7 @@ def apply(diff, folder):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.external
 def test_an_op_a_chip_and_a_language_can_be_added_as_the_page_says(tmp_path):
     for package in ("workbench", "kernels"):
         shutil.copytree(ROOT / package, tmp_path / package)

@@ -137,6 +137,7 @@ def test_the_command_takes_a_reference_and_its_example(file):
     assert main(["check", f"{file}:mine", f"{file}:mine", "--example", f"{file}:example"]) == 0
 
 
+@pytest.mark.external
 def test_the_callers_process_needs_no_torch_or_jupyter():
     script = "import sys; from workbench.cli import main; status = main(['check', 'rms_norm'])\n"
     script += "sys.exit(status or bool({'torch', 'plotly', 'IPython'} & sys.modules.keys()))"

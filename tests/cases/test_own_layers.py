@@ -63,6 +63,7 @@ class Norm(nn.Module):
         return self.weight * h.to(x.dtype) if self.uses_weight else h.to(x.dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backward", [False, True])
 def test_modules_travel_with_their_weights(backward):
     x = torch.randn(2, 5, 64)
@@ -118,6 +119,7 @@ def quantize(x, dtype, round=torch.round, divides=True):
     return (round(scaled) if dtype == torch.int8 else scaled).clamp(-most, most).to(dtype), scale
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
 def test_quantised_outputs(dtype):
     x = torch.randn(16, 300)

@@ -45,6 +45,7 @@ def test_correct_corpus_kernels_pass(name):
     on_gpu("rms_norm", corpus("right_triton", f"rms_norm__{name}")).assert_passed()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "kind", "words"),
     [

@@ -117,6 +117,7 @@ def test_other_fake_devices_remember_too(target, attempt, status, words):
     assert words in str(report)
 
 
+@pytest.mark.e2e
 def test_a_swallowed_fault_fails_a_model():
     swap = {"rms_norm": corpus("swallowing_triton", "norm_after_an_overrun")}
     options = {"target": "fake:cuda", "enforce_eager": True, "new_tokens": 0, "on_progress": None}

@@ -11,6 +11,7 @@ from conftest import ROOT, causes, corpus
 from models import SMOLLM2, inputs_for, tiny
 from workbench.cli import main
 
+pytestmark = pytest.mark.e2e
 SELECTIONS = {"none": set(), "none +RMSNorm": {"rms_norm"}}
 SELECTIONS["all"] = {"rms_norm", "silu_and_mul", "rotary_embedding", "attention", "linear"}
 TRUNCATES = corpus("wrong_torch", "rms_norm__truncates_bfloat16")
@@ -110,7 +111,7 @@ def writes_its_input(x, weight, eps):
     return x.copy_(layerops.rms_norm(x, weight, eps))
 
 
-def widens(x, weight, eps):
+def upcasts(x, weight, eps):
     return layerops.rms_norm(x, weight, eps).float()
 
 
@@ -120,7 +121,7 @@ def widens(x, weight, eps):
         (only_when_decoding, "normalized error"),
         (raises, "RuntimeError"),
         (writes_its_input, "overwrote its input"),
-        (widens, "gives float32"),
+        (upcasts, "output is float32"),
     ],
 )
 def test_faults_of_other_kinds(candidate, words):
@@ -178,8 +179,8 @@ def test_the_command(tmp_path, capsys):
     }
     assert "[9/10]" in printed.err
     page = tmp_path / "report.html"
-    assert main([*command, "--swap", f"rms_norm={__file__}:widens", "--html", str(page)]) == 1
-    assert "gives float32" in page.read_text()
+    assert main([*command, "--swap", f"rms_norm={__file__}:upcasts", "--html", str(page)]) == 1
+    assert "output is float32" in page.read_text()
     assert main([*command, "--custom-ops", "+RMSNrom"]) == 2
     assert "did you mean 'RMSNorm'" in capsys.readouterr().err
 
@@ -241,7 +242,7 @@ def test_truncation_fails_on_smollm2_though_the_output_cannot_show_it():
 @pytest.mark.slow
 @pytest.mark.model
 @pytest.mark.parametrize("name", ["rounds_before_weight", "rounds_once", "divides_by_sqrt"])
-def test_sound_norms_pass_on_smollm2(name):
+def test_correct_norms_pass_on_smollm2(name):
     e2e(
         SMOLLM2, NORMS, swap={"rms_norm": corpus("right_torch", f"rms_norm__{name}")}
     ).assert_passed()

@@ -60,6 +60,7 @@ def git(package, *words):
     subprocess.run(["git", *identity, *words], cwd=package, check=True, capture_output=True)
 
 
+@pytest.mark.external
 def test_a_fresh_process_dispatches_to_a_promoted_kernel(package, capsys):
     promote().assert_passed()
     assert "+# A comment that must survive." in capsys.readouterr().out
@@ -111,6 +112,7 @@ def test_uncommitted_work_is_never_overwritten(package):
     assert promote() and shipped.read_text() == newer
 
 
+@pytest.mark.external
 @pytest.mark.parametrize("files_before_the_kill", [0, 1, 2])
 def test_a_kill_in_the_middle_loses_nothing(package, files_before_the_kill):
     def write_until_killed():
@@ -162,6 +164,7 @@ def test_a_sweep_stops_at_its_budget_and_a_fake_target_has_no_winners(package, m
         workbench.tune("quick_gelu", "kernel.py:mine", {"blokc": [1]}, target="cpu")
 
 
+@pytest.mark.external
 def test_an_own_layers_generated_test_passes(package):
     (package.parents[1] / "layer.py").write_text(
         "def twice(x, *, plus):\n    return 2 * x + plus\n"

@@ -48,6 +48,7 @@ def run_test(text):
     exec(f"{text}\ntest_mine()", {"__name__": "test_mine"})
 
 
+@pytest.mark.external
 def test_a_scripts_failure_is_shown_again_without_running_the_script(tmp_path, monkeypatch):
     (tmp_path / "sibling.py").write_text("def slope():\n    return 2.0\n")
     (tmp_path / "script.py").write_text(SCRIPT)
@@ -118,6 +119,7 @@ def test_an_exported_case_runs_without_the_workbench(candidate, tmp_path, monkey
     assert main(command) == 2
 
 
+@pytest.mark.external
 def test_the_tests_that_it_writes_fail_for_the_same_reason(tmp_path):
     check = partial(workbench.check, target="cpu")
     reports = [

@@ -37,6 +37,7 @@ def by_op(patch):
     return calls
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("family", "ops"), FAMILIES.items())
 def test_each_family_says_the_same_and_is_put_back_exactly(family, ops):
     model, inputs = tiny(family, torch.float32), inputs_for(family)

@@ -62,7 +62,7 @@ def test_winners_for_an_edit_leave_those_of_production(stored):
         hashlib.sha256((edited := f"{TUNABLE}# Edit\n").encode()).hexdigest(), winner(3, 2)
     )
     report.save()
-    assert block_at(3) == 1 and "once this very source is promoted" in str(report)
+    assert block_at(3) == 1 and "once this exact source is promoted" in str(report)
     (stored / SOURCE).write_text(edited)
     edit(stored / MANIFEST, digest=report.digest)
     restart()

@@ -1,15 +1,16 @@
 """The tolerance and the comparison, on tensors whose errors are known."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from workbench.cases.input_factory import Inputs
 from workbench.core.case import Case
-from workbench.numerics.comparison import compare, mismatch
+from workbench.numerics.comparison import compare
 from workbench.numerics.reference_cache import Expected
-from workbench.numerics.tolerance import Tolerance, largest, measure_bias
+from workbench.numerics.tolerance import PooledBias, Tolerance, largest
 
 NAN, INF = math.nan, math.inf
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -29,9 +30,13 @@ def expecting(**tolerances):
     return Expected(Case(), Inputs({}, {}), tolerances)
 
 
-def judged(output, tolerance, try_alternative_references=lambda: None):
+def references(try_alternatives=lambda: None):
+    return SimpleNamespace(try_alternative_references=lambda expected: try_alternatives())
+
+
+def compared(output, tolerance, *try_alternatives):
     output = torch.as_tensor(output, dtype=tolerance.reference.dtype)
-    return compare(Case(), {"out": output}, expecting(out=tolerance), try_alternative_references)
+    return compare(Case(), {"out": output}, expecting(out=tolerance), references(*try_alternatives))
 
 
 # In a row of ones the normalizer is eps + max(eps / 8, 1e-6) + 2**-23, and 2 of it pass.
@@ -49,13 +54,13 @@ def test_the_last_value_within_the_tolerance_passes_and_the_next_fails(
 ):
     tolerance, ulp = tolerance_for([sign] * 4, dtype), torch.finfo(dtype).eps
     inside, outside = (
-        judged([sign, sign, sign * (1 + ulps * ulp), sign], tolerance)
+        compared([sign, sign, sign * (1 + ulps * ulp), sign], tolerance)
         for ulps in (most_ulps, most_ulps + 1)
     )
     assert (inside.status, inside.allowed, inside.identical) == ("passed", 2, 3)
     assert inside.error == pytest.approx(most_ulps * ulp / normalizer)
     assert (outside.status, outside.kind) == ("failed", "wrong_values")
-    assert outside.detail.startswith("out[2] is") and "1 of 4 elements" in outside.detail
+    assert outside.detail.startswith("out[2] is") and outside.detail.endswith("1 of 4")
 
 
 def test_a_less_exact_reference_allows_four_times_its_error_more():
@@ -66,20 +71,20 @@ def test_a_less_exact_reference_allows_four_times_its_error_more():
 
 def test_fp8_may_not_be_one_step_off():
     tolerance = tolerance_for([1, 1], torch.float8_e4m3fn)
-    assert [judged([1, x], tolerance).status for x in (1, 1.125)] == ["passed", "failed"]
+    assert [compared([1, x], tolerance).status for x in (1, 1.125)] == ["passed", "failed"]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_small_element_is_held_to_its_own_row(dtype):
     """Cancellation excuses an error beside large values, but not in a row of small ones."""
     tolerance, off = tolerance_for([[64, 0], [2**-6, 0]], dtype), torch.finfo(dtype).eps * 8
-    assert judged([[64, off], [2**-6, 0]], tolerance).status == "passed"
-    assert judged([[64, 0], [2**-6, 16 * off]], tolerance).status == "failed"
+    assert compared([[64, off], [2**-6, 0]], tolerance).status == "passed"
+    assert compared([[64, 0], [2**-6, 16 * off]], tolerance).status == "failed"
 
 
 def test_a_float32_subnormal_may_be_flushed():
     tolerance = tolerance_for([1e-39, -1e-39], torch.float32)
-    assert [judged([x, 0], tolerance).status for x in (0, 1e-37)] == ["passed", "failed"]
+    assert [compared([x, 0], tolerance).status for x in (0, 1e-37)] == ["passed", "failed"]
 
 
 @pytest.mark.parametrize(
@@ -96,14 +101,14 @@ def test_a_float32_subnormal_may_be_flushed():
 )
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_nan_and_infinity_must_be_where_the_reference_has_them(dtype, output, kind):
-    result = judged(output, tolerance_for([1, NAN, INF, -INF], dtype))
+    result = compared(output, tolerance_for([1, NAN, INF, -INF], dtype))
     assert (result.status, result.kind) == ("failed" if kind else "passed", kind)
 
 
 def test_a_free_element_may_hold_anything():
     fp64 = torch.tensor([1, NAN], dtype=torch.float64)
     tolerance = Tolerance.of(fp64.float(), fp64, free=torch.tensor([False, True]))
-    assert [judged([x, 7], tolerance).status for x in (1, 7)] == ["passed", "failed"]
+    assert [compared([x, 7], tolerance).status for x in (1, 7)] == ["passed", "failed"]
 
 
 @pytest.mark.parametrize(
@@ -117,28 +122,28 @@ def test_a_free_element_may_hold_anything():
     ],
 )
 def test_overflow_passes_only_within_the_tolerance_of_the_largest_float(exact, output, status):
-    assert judged([output], tolerance_for([exact], torch.float16)).status == status
+    assert compared([output], tolerance_for([exact], torch.float16)).status == status
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
 def test_integers_are_exact(dtype):
     most = min(torch.iinfo(dtype).max, 2**40)
     tolerance = tolerance_for([0, most], dtype)
-    assert judged([0, most], tolerance).status == "passed"
-    assert f"out[1] is {most - 1}, not" in judged([0, most - 1], tolerance).detail
+    assert compared([0, most], tolerance).status == "passed"
+    assert f"out[1] is {most - 1}, not" in compared([0, most - 1], tolerance).detail
 
 
 def test_an_integer_may_be_what_an_alternative_reference_gives():
     tolerance = tolerance_for([3, 5], torch.int8)
     tolerance.alternatives.append(torch.tensor([[4, 5]], dtype=torch.int8))
     outputs = ([4, 5], [2, 5], [3, 6])
-    assert [judged(out, tolerance).status for out in outputs] == ["passed", "failed", "failed"]
+    assert [compared(out, tolerance).status for out in outputs] == ["passed", "failed", "failed"]
 
 
 def test_alternative_references_run_only_for_a_finite_error_past_the_limit():
     def outcome(value):
         tolerance = tolerance_for([1, 1], torch.bfloat16)
-        result = judged([1, value], tolerance, lambda: setattr(tolerance, "wider_limit", 5))
+        result = compared([1, value], tolerance, lambda: setattr(tolerance, "wider_limit", 5))
         return result.status, result.allowed
 
     assert outcome(1 + 2 * 2**-7) == ("passed", 2)
@@ -151,14 +156,14 @@ def test_the_output_nearest_its_limit_is_reported():
     tolerance = tolerance_for([1], torch.bfloat16)
     ulps = {"a": 1, "b": 2, "c": 0}
     outputs = {name: torch.tensor([1 + n * 2**-7]).bfloat16() for name, n in ulps.items()}
-    result = compare(Case(), outputs, expecting(**dict.fromkeys(ulps, tolerance)), lambda: None)
+    result = compare(Case(), outputs, expecting(**dict.fromkeys(ulps, tolerance)), references())
     assert (result.output, result.elements, result.identical) == ("b", 3, 1)
 
 
 @pytest.mark.parametrize(
     ("outputs", "kind"),
     [
-        ({"out": torch.ones(2, 3)}, None),
+        ({"out": torch.ones(2, 3)}, ""),
         ({"out": torch.ones(2, 3).half()}, "wrong_dtype"),
         ({"out": torch.ones(1, 3)}, "wrong_shape"),
         ({"out": torch.ones(2, 3), "more": torch.ones(1)}, "wrong_outputs"),
@@ -167,8 +172,7 @@ def test_the_output_nearest_its_limit_is_reported():
 )
 def test_outputs_must_match_in_number_dtype_and_shape(outputs, kind):
     expected = expecting(out=tolerance_for(torch.ones(2, 3), torch.float32))
-    result = mismatch(Case(), outputs, expected)
-    assert (result and result.kind) == kind
+    assert compare(Case(), outputs, expected, references()).kind == kind
 
 
 @pytest.mark.parametrize(
@@ -178,15 +182,30 @@ def test_rounding_one_way_is_within_the_tolerance_but_biased(carry, words):
     fp64 = noise(16, 256)
     tolerance = tolerance_for(fp64, torch.bfloat16)
     output = ((fp64.float().view(torch.int32) + carry) & -(2**16)).view(torch.float32).bfloat16()
-    assert judged(output, tolerance).status == "passed"
-    _, fault = measure_bias(tolerance.errors(output).mean(1), tolerance.bias_limit)
+    assert compared(output, tolerance).status == "passed"
+    (bias := PooledBias()).add(tolerance, output)
+    fault = bias.fault(tolerance.bias_limit)
     assert words in fault and bool(fault) == bool(words)
 
 
+def pooled(*calls):
+    """Each call has rows of 256 ones, and gives how many ULPs each row is off."""
+    bias = PooledBias()
+    for ulps in calls:
+        output = (1 + torch.tensor(ulps)[:, None] * 2**-7).expand(-1, 256).bfloat16()
+        bias.add(tolerance_for(torch.ones(output.shape), torch.bfloat16), output)
+    return bias
+
+
 def test_a_bias_within_the_scatter_of_the_rows_is_no_fault():
-    scatter = torch.tensor([1.0, -1.0] * 8)
-    assert measure_bias(0.5 + scatter, 0.15) == (0.5, "")
-    assert measure_bias(0.5 + scatter / 10, 0.15)[1]
+    scattered, steady = pooled([0] * 15 + [16]), pooled([1] * 16)
+    assert scattered.mean == pytest.approx(steady.mean)
+    assert not scattered.fault(0.15) and "away from zero" in steady.fault(0.15)
+
+
+def test_a_bias_shows_once_the_calls_have_given_enough_rows():
+    assert not pooled([1] * 8, [1] * 7).fault(0.15)
+    assert pooled([1] * 8, [1] * 8).fault(0.15)
 
 
 @pytest.mark.parametrize(("errors", "size"), [([], 0), ([1, -3], 3), ([1, NAN], INF)])

@@ -4,6 +4,7 @@ import layerops
 import workbench
 from models import tiny
 
+pytestmark = pytest.mark.e2e
 NORMS = "none +RMSNorm"
 
 

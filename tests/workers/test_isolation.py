@@ -147,6 +147,7 @@ def test_an_edit_to_a_built_in_kernel_takes_a_new_template(monkeypatch):
     assert not local._templates[CPU].is_current()
 
 
+@pytest.mark.external
 def test_a_platform_that_cannot_fork_gets_new_interpreters(file, monkeypatch):
     monkeypatch.setattr(environment, "can_fork", lambda target: False)
     monkeypatch.setattr(local, "_templates", {})
@@ -211,6 +212,7 @@ def test_a_reference_that_dies_does_not_fail_the_kernel(file, ending):
     assert report.status == "could_not_run" and "while running the reference" in report.reason
 
 
+@pytest.mark.external
 def test_a_deleted_working_folder_changes_no_verdict(file, tmp_path, monkeypatch):
     kernel = file("right.py", RIGHT)
     (gone := tmp_path / "gone").mkdir()

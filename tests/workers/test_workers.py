@@ -138,6 +138,7 @@ def test_an_interrupt_stops_the_job(tmp_path):
     assert check(sound).passed
 
 
+@pytest.mark.external
 def test_no_worker_opens_a_port_or_outlives_a_killed_parent():
     script = """
 import workbench
