@@ -132,7 +132,7 @@ def test_the_examples_run_and_print_what_the_page_shows(page, shell, tmp_path, c
         elif block.language == "text":
             assert stable_words(printed) == stable_words(block.source), printed
         else:
-            assert block.language in ("toml", "yaml")
+            assert block.language in ("toml", "yaml", "")  # The last is a diagram.
 
 
 def anchors(page):
