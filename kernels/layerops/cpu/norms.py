@@ -9,7 +9,7 @@ from numba import float64, int64, types
 
 from layerops.cpu.jit import Variants, compile_entry, inlined, variant
 from layerops.cpu.pointers import on_stack, read
-from layerops.cpu.tensors import have_one_shape, is_packed, rows_of
+from layerops.cpu.tensors import have_one_shape, is_contiguous, rows_of
 from layerops.cpu.threads import for_rows, prepare_output
 from layerops.cpu.vectors import FLOAT32, ITEMSIZES, LANES, load, splat, store, total
 
@@ -97,14 +97,14 @@ def launch(
     """Each tensor is given as its `_cdata`. The other one is the residual, or the bias."""
     out, x, weight = rows_of(out_id), rows_of(x_id), rows_of(weight_id)
     kernel = variant(table, x.format, weight.format)
-    if not (kernel and is_packed(out) and x.address and eps >= 0):
+    if not (kernel and is_contiguous(out) and x.address and eps >= 0):
         return False
     if weight.rank != 1 or weight.width != x.width:
         return False
     sums, other, other_stride = out, weight, 0
     if kind == FUSED_ADD:
         sums, other = rows_of(sums_id), rows_of(other_id)
-        if not (is_packed(sums) and other.address and have_one_shape(x_id, other_id)):
+        if not (is_contiguous(sums) and other.address and have_one_shape(x_id, other_id)):
             return False
         other_stride = other.stride
         prepare_output(sums.address, x.height * out.stride)

@@ -8,16 +8,16 @@ import torch
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def packed(*sizes: int) -> Layout:
+def contiguous(*sizes: int) -> Layout:
     return sizes, tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
 
 
 @lru_cache(maxsize=1024)
 def halved(shape: torch.Size) -> Layout:
-    return packed(*shape[:-1], *(size // 2 for size in shape[-1:]))
+    return contiguous(*shape[:-1], *(size // 2 for size in shape[-1:]))
 
 
 @lru_cache(maxsize=1024)
 def with_width(shape: torch.Size, weight: torch.Size, times: int = 1, dim: int = 0) -> Layout:
     """Of a product with a matrix whose outputs lie along `dim`. Empty if it is no matrix."""
-    return packed(*shape[:-1], times * weight[dim] if len(weight) == 2 else 0)
+    return contiguous(*shape[:-1], times * weight[dim] if len(weight) == 2 else 0)

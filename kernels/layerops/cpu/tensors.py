@@ -105,7 +105,7 @@ def rows_of(implementation: int) -> Rows:
 
 
 @register_jitable
-def is_packed(rows: Rows) -> bool:
+def is_contiguous(rows: Rows) -> bool:
     return rows.address != 0 and rows.stride == rows.width * rows.itemsize
 
 

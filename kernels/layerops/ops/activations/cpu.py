@@ -12,7 +12,7 @@ from layerops.cpu.functions import exp2, normal_tail
 from layerops.cpu.jit import Variants, compile_entry, inlined, variant
 from layerops.cpu.outputs import halved
 from layerops.cpu.pointers import read
-from layerops.cpu.tensors import is_packed, rows_of
+from layerops.cpu.tensors import is_contiguous, rows_of
 from layerops.cpu.threads import for_rows, prepare_output
 from layerops.cpu.vectors import ITEMSIZES, LANES, at_least, at_most, load, store
 
@@ -67,11 +67,11 @@ def _define(FORMULA: int, GATED: bool, X: int, _: int) -> Callable[[int, int, in
 def _launch(table: int, halves: int, out_id: int, x_id: int) -> bool:
     out, x = rows_of(out_id), rows_of(x_id)
     kernel = variant(table, x.format, x.format)
-    if not (kernel and is_packed(out) and x.width == halves * out.width):
+    if not (kernel and is_contiguous(out) and x.width == halves * out.width):
         return False
     height, width = out.height, out.width
     prepare_output(out.address, height * out.stride)
-    if halves == 1 and is_packed(x):
+    if halves == 1 and is_contiguous(x):
         height, width = 1, height * width
     # The last piece takes what rounding leaves of the others, so there must not be too many.
     pieces = min(max(1, width // _PIECE), 128)

@@ -20,7 +20,7 @@ from layerops.cpu.features import ANY_ROWS, has_matrix_kernels
 from layerops.cpu.functions import exp2
 from layerops.cpu.gemm import add_weighted_rows, dot_products, floats, upcast_bytes, upcast_row
 from layerops.cpu.jit import Variants, compile_entry, inlined, variant
-from layerops.cpu.outputs import Layout, packed
+from layerops.cpu.outputs import Layout, contiguous
 from layerops.cpu.pointers import LINE, free, heap_space, read, stack_space, write
 from layerops.cpu.tensors import INT32, geometry_of, have_one_shape, size_of, stride_of
 from layerops.cpu.threads import for_rows
@@ -200,7 +200,7 @@ _KERNELS = Variants("attention", _define)
 def _layout_and_limit(shape: torch.Size, dtype: torch.dtype) -> tuple[Layout, int]:
     """The output's layout, and the number of queries past which torch's kernel is faster."""
     is_torch_slow = not has_matrix_kernels(dtype) and all(d % LANES == 0 for d in shape[-1:])
-    return packed(*shape), 1024 if is_torch_slow else 4
+    return contiguous(*shape), 1024 if is_torch_slow else 4
 
 
 def prefers_attention(q: Tensor, *_: Any) -> bool:

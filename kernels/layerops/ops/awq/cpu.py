@@ -14,7 +14,7 @@ from layerops.cpu.gemm import add_weighted_rows
 from layerops.cpu.jit import Variants, compile_entry, inlined, variant
 from layerops.cpu.outputs import with_width
 from layerops.cpu.pointers import LINE, copy_bytes, lowered, pointer, prefetch, read, stack_space
-from layerops.cpu.tensors import INT32, geometry_of, is_packed, rows_of, size_of, stride_of
+from layerops.cpu.tensors import INT32, geometry_of, is_contiguous, rows_of, size_of, stride_of
 from layerops.cpu.threads import for_rows, prepare_output
 from layerops.cpu.vectors import FLOAT32, INT8, ITEMSIZES, LANES, load, shuffle, splat, store
 from layerops.ops.awq.spec import NIBBLE_OF_COLUMN
@@ -176,7 +176,7 @@ def _launch(table: int, out_id: int, x_id: int, qweight: int, scales: int, qzero
     """Without `x_id`, it dequantises."""
     out, w = rows_of(out_id), _weight_of(qweight, scales, qzeros)
     kernel = variant(table, w.format, w.format)
-    if not (kernel and w.words and is_packed(out)):
+    if not (kernel and w.words and is_contiguous(out)):
         return False
     if not x_id:
         prepare_output(out.address, out.height * out.stride)

@@ -14,7 +14,7 @@ from layerops.cpu.gemm import VECTOR_BYTES, dot_products, upcast_bytes, upcast_r
 from layerops.cpu.jit import Variants, compile_entry, variant
 from layerops.cpu.outputs import with_width
 from layerops.cpu.pointers import free, heap_space, read, stack_space
-from layerops.cpu.tensors import Rows, is_packed, rows_of
+from layerops.cpu.tensors import Rows, is_contiguous, rows_of
 from layerops.cpu.threads import for_rows
 from layerops.cpu.vectors import FLOAT32, FORMATS, ITEMSIZES, LANES, load, store
 
@@ -90,7 +90,7 @@ def _launch(
     """The products with up to three weights, side by side in one output."""
     out, x = rows_of(out_id), rows_of(x_id)
     kernel = variant(table, x.format, x.format)
-    if not (kernel and is_packed(out) and x.address and out.height == x.height <= most_rows):
+    if not (kernel and is_contiguous(out) and x.address and out.height == x.height <= most_rows):
         return False
     parts = (_part(x, w_1, bias_1), _part(x, w_2, bias_2), _part(x, w_3, bias_3))
     outputs = panels = 0
