@@ -1,7 +1,9 @@
+import contextlib
 import inspect
 import json
 import re
 
+import psutil
 import pytest
 
 import workbench
@@ -93,8 +95,9 @@ def test_no_rank_outlives_its_job_or_listens_beyond_loopback():
 
     def look(report):
         if len(report.results) == 1:  # The next case keeps the ranks busy meanwhile.
-            for process in (p for worker in workers() for p in worker.children(recursive=True)):
-                seen.update((process, each.laddr.ip) for each in process.net_connections("inet"))
+            for process in workers():
+                with contextlib.suppress(psutil.NoSuchProcess):  # An earlier job's has ended.
+                    seen.update((process, at.laddr.ip) for at in process.net_connections("inet"))
 
     assert check("sound", on_result=look, cases=["rows=1", "slowed=0 calls=30"]).passed
     assert len({process for process, _ in seen}) == 2

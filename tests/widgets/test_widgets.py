@@ -94,7 +94,6 @@ def test_a_newer_edit_cancels_the_older_run_and_no_stale_result_shows():
     session.close()
 
 
-@pytest.mark.external
 def test_an_error_in_a_callback_is_shown_and_raised(monkeypatch):
     panel = widgets.DiffPanel("quick_gelu", correct, **FEW)
     panel.wait()
@@ -105,6 +104,7 @@ def test_an_error_in_a_callback_is_shown_and_raised(monkeypatch):
     assert "&lt;b&gt;" in panel.children[0].children[1].value
 
 
+@pytest.mark.external
 def test_an_error_in_a_callback_fails_nbval(tmp_path):
     from browser import write_notebook
 

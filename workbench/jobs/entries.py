@@ -38,23 +38,27 @@ class Job(job.Job[job.Request, job.Result]):
 def run_check(request: CheckRequest, device: "Device", channel: Channel) -> Finished:
     from workbench.jobs.check import loop
     from workbench.jobs.check.case_runner import KernelCaseRunner
-    from workbench.jobs.collectives.case_runner import RankCaseRunner
 
     device.start_job(request.exhaustive, request.debugging)
     op, candidate = request.layer, request.candidate
     if op.world_size:
+        from workbench.jobs.collectives.case_runner import RankCaseRunner  # It loads Numba.
+
         return loop.run(request, RankCaseRunner(op.world_size, candidate, device, channel))
     return loop.run(request, KernelCaseRunner(op, candidate, device, channel, request.backward))
 
 
 def run_bench(request: BenchRequest, device: "Device", channel: Channel) -> None:
     from workbench.jobs.bench import loop, regression
-    from workbench.jobs.collectives.bench import RankBench
 
     if request.earlier:
         regression.run(request, device, channel)
+    elif request.layer.world_size:
+        from workbench.jobs.collectives.bench import RankBench  # It loads Numba.
+
+        loop.run(RankBench(request, device, channel))
     else:
-        loop.run((RankBench if request.layer.world_size else loop.Bench)(request, device, channel))
+        loop.run(loop.Bench(request, device, channel))
 
 
 def time_first_call(request: BenchRequest, device: "Device", channel: Channel) -> float | None:
