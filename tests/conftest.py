@@ -6,7 +6,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 CORPUS = ROOT / "tests" / "corpus"
-SOUND = """\
+CORRECT = """\
 import torch
 from sibling import SLOPE
 

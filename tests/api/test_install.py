@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import workbench
-from conftest import ROOT, SOUND
+from conftest import CORRECT, ROOT
 from workbench.api.launcher import copy_notebooks
 from workbench.cli import main
 
@@ -59,7 +59,7 @@ def test_a_wheel_in_a_new_environment_checks_a_kernel_from_another_folder(tmp_pa
             (packages / entry.name).symlink_to(entry)
 
     work.mkdir()
-    (work / "mine.py").write_text(SOUND)
+    (work / "mine.py").write_text(CORRECT)
     (work / "sibling.py").write_text("SLOPE = 1.702")
     run(python, "-c", IN_PRODUCTION, cwd=work)
     assert "PASSED" in run(
@@ -76,7 +76,7 @@ def test_a_wheel_in_a_new_environment_checks_a_kernel_from_another_folder(tmp_pa
 
 
 @pytest.mark.slow
-def test_the_base_install_from_git_has_no_jupyter_and_the_doctor_mends_that(tmp_path):
+def test_the_base_install_from_git_has_no_jupyter_and_the_doctor_fixes_that(tmp_path):
     venv.create(home := tmp_path / "env", with_pip=True)
     python, command = home / "bin" / "python", home / "bin" / "workbench"
     pinned = ["--quiet", "--constraint", ROOT / "constraints.txt"]

@@ -10,7 +10,7 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 
 import workbench
-from conftest import SOUND
+from conftest import CORRECT
 from layerops.dispatch.traits import KernelTraits
 from workbench.candidates import cells, pickling
 from workbench.candidates.capture import freeze
@@ -27,7 +27,7 @@ def check(candidate):
 def file(tmp_path):
     (folder := tmp_path / "mes noyaux é").mkdir()
     (folder / "sibling.py").write_text("SLOPE = 1.702\n")
-    (path := folder / "kernel.py").write_text(SOUND)
+    (path := folder / "kernel.py").write_text(CORRECT)
     return path
 
 
@@ -41,7 +41,7 @@ def shell():
 
 
 @pytest.mark.parametrize(
-    "text", [SOUND, "\ufeff" + SOUND, SOUND.replace("\n", "\r\n"), f"\n\n{SOUND}\n\n"]
+    "text", [CORRECT, "\ufeff" + CORRECT, CORRECT.replace("\n", "\r\n"), f"\n\n{CORRECT}\n\n"]
 )
 def test_files_as_people_save_them(file, text):
     file.write_bytes(text.encode())
@@ -133,7 +133,7 @@ def test_the_commands_exit_status_and_json(file, capsys, tmp_path):
 
 
 def test_the_command_takes_a_reference_and_its_example(file):
-    file.write_text(f"{SOUND}\ndef example():\n    return torch.randn(3, 9)\n")
+    file.write_text(f"{CORRECT}\ndef example():\n    return torch.randn(3, 9)\n")
     assert main(["check", f"{file}:mine", f"{file}:mine", "--example", f"{file}:example"]) == 0
 
 

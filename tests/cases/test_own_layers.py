@@ -198,7 +198,7 @@ def sigmoid_gate(fault):
     return lambda x: Gate.apply(x)
 
 
-def test_gradients_are_judged_by_the_same_rule():
+def test_gradients_are_held_to_the_same_tolerance():
     def judge(fault, **options):
         return workbench.check("quick_gelu", sigmoid_gate(fault), target="cpu", **options)
 

@@ -17,7 +17,7 @@ def test_a_difference_within_the_noise_is_a_tie():
 STEADY = Timing("eager", (10.0,) * 7)
 
 
-def test_a_slow_peers_scatter_spoils_nothing():
+def test_a_slow_peers_scatter_changes_nothing():
     slow = Timing("slow", (50, 60, 70, 100, 300, 400, 500))
     cell = Measurement(Case(), candidate=Timing("", (5.0,) * 7), peers=(STEADY, slow))
     assert (cell.outcome, cell.speedup) == ("faster", 2)

@@ -10,7 +10,7 @@ import layerops
 from layerops.collectives.shared import shared_memory
 
 
-def sound(x, group):
+def correct(x, group):
     shared = shared_memory(group)
     buffers = shared.buffers(x)
     buffers[shared.rank].copy_(x)

@@ -1,4 +1,4 @@
-"""More sound kernels: other orders of summing and rounding."""
+"""More correct kernels: other orders of summing and rounding."""
 
 import math
 

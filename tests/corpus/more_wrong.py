@@ -2,13 +2,13 @@
 
 import math
 
-import right_torch as sound
+import right_torch as correct
 import torch
 import torch.nn.functional as F
 from right_torch import normalize, visible_keys
 
 _kept = {}
-rms_norm = sound.rms_norm__rounds_once
+rms_norm = correct.rms_norm__rounds_once
 
 
 def rms_norm__drops_the_tail(x, weight, eps):
@@ -72,7 +72,7 @@ def rms_norm__rounds_away_from_zero(x, weight, eps):
 def fused_add_rms_norm__shares_one_stride(x, residual, weight, eps):
     if x.ndim == 2 and x.stride(0) < residual.stride(0):
         residual = residual.as_strided(x.shape, x.stride())
-    return sound.fused_add_rms_norm__normalizes_exact_sum(x, residual, weight, eps)
+    return correct.fused_add_rms_norm__normalizes_exact_sum(x, residual, weight, eps)
 
 
 def layer_norm__variance_in_one_pass(x, weight, bias, eps):
@@ -99,7 +99,7 @@ def gelu_new__short_constant(x):
 
 def rotary_embedding__assumes_positions_in_order(positions, query, key, cos_sin_cache, is_neox):
     in_order = torch.arange(len(positions)) % len(cos_sin_cache)
-    return sound.rotary_embedding__in_float32(in_order, query, key, cos_sin_cache, is_neox)
+    return correct.rotary_embedding__in_float32(in_order, query, key, cos_sin_cache, is_neox)
 
 
 def linear__sums_in_half_precision(x, weight, bias):

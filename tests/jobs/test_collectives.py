@@ -63,7 +63,7 @@ def test_a_copy_with_one_barrier_removed_fails(barrier, world_size, tmp_path):
 def test_stopping_a_rank_finds_a_race_within_one_line():
     stopped = ["stopped=0 calls=200", "stopped=1 calls=200"]
     assert causes(check("reads_early_within_one_line", cases=stopped)) == ["reused buffer"]
-    assert check("sound", cases=stopped).passed
+    assert check("correct", cases=stopped).passed
 
 
 def test_a_kernels_declared_limits_hold():
@@ -99,7 +99,7 @@ def test_no_rank_outlives_its_job_or_listens_beyond_loopback():
                 with contextlib.suppress(psutil.NoSuchProcess):  # An earlier job's has ended.
                     seen.update((process, at.laddr.ip) for at in process.net_connections("inet"))
 
-    assert check("sound", on_result=look, cases=["rows=1", "slowed=0 calls=30"]).passed
+    assert check("correct", on_result=look, cases=["rows=1", "slowed=0 calls=30"]).passed
     assert len({process for process, _ in seen}) == 2
     assert {(process.is_running(), ip) for process, ip in seen} == {(False, "127.0.0.1")}
 
@@ -121,9 +121,11 @@ def test_a_bad_request_is_named(op, options, words):
 
 
 def test_bench_times_every_rank_beside_gloo():
-    verdict = check("sound")
+    verdict = check("correct")
     options = {"cases": ["rows=1", "rows=64"], "dtypes": "fp32", "verdict": verdict}
-    report = workbench.bench("all_reduce", corpus("collectives", "sound"), target="cpu", **options)
+    report = workbench.bench(
+        "all_reduce", corpus("collectives", "correct"), target="cpu", **options
+    )
     report.assert_passed()
     assert [cell.bytes for cell in report.cells] == [576 * 4, 64 * 576 * 4]
     assert all(

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import workbench
-from conftest import ROOT, SOUND, corpus
+from conftest import CORRECT, ROOT, corpus
 from workbench import widgets
 from workbench.candidates.capture import freeze
 from workbench.views import figures
@@ -41,7 +41,7 @@ def file(tmp_path, monkeypatch):
     (folder := tmp_path / "mes noyaux é").mkdir()
     monkeypatch.chdir(folder)
     (folder / "sibling.py").write_text("SLOPE = 1.702\n")
-    (path := folder / "kernel.py").write_bytes(("\ufeff" + SOUND).replace("\n", "\r\n").encode())
+    (path := folder / "kernel.py").write_bytes(("\ufeff" + CORRECT).replace("\n", "\r\n").encode())
     return path
 
 
@@ -53,7 +53,7 @@ def test_saving_a_file_or_its_sibling_checks_again(file):
     eventually(lambda: status() == "failed")
     file.unlink()
     eventually(lambda: status() == "could_not_run")
-    file.write_text(SOUND.replace("SLOPE * x", "1.702 * x"))
+    file.write_text(CORRECT.replace("SLOPE * x", "1.702 * x"))
     eventually(lambda: status() == "passed")
     panel.close()
 
@@ -61,7 +61,7 @@ def test_saving_a_file_or_its_sibling_checks_again(file):
 def test_the_editor_never_overwrites_a_change_made_elsewhere(file):
     panel = widgets.AuthorPanel("quick_gelu", "kernel.py:mine", **FEW)
     panel.editor.value += "# Typed here.\n"
-    file.write_text(elsewhere := SOUND + "# Typed elsewhere.\n")
+    file.write_text(elsewhere := CORRECT + "# Typed elsewhere.\n")
     eventually(lambda: panel.session.snapshot.source == elsewhere)
     with pytest.raises(workbench.UsageError, match="has changed"):
         panel.save()

@@ -16,10 +16,10 @@ from traitlets.config import Config
 
 import layerops
 import workbench
-from conftest import ROOT, SOUND, causes, corpus
+from conftest import CORRECT, ROOT, causes, corpus
 from models import tiny
 from ray_cluster import HOST, running_cluster
-from test_workers import hangs, segfaults, sound
+from test_workers import correct, hangs, segfaults
 from workbench.candidates import cells
 from workbench.candidates.capture import freeze
 from workbench.cli import main
@@ -61,7 +61,7 @@ def scaled(x, slope=1.702, unused=0):
         ("quick_gelu", hangs, FEW | {"timeout": 2}, "failed"),
         ("quick_gelu", lambda: None, {}, "could_not_run"),
         ("rms_norm", "triton", FEW | {"target": "fake:cuda"}, "passed"),
-        ("all_reduce", corpus("collectives", "sound"), FEW | {"world_size": 3}, "passed"),
+        ("all_reduce", corpus("collectives", "correct"), FEW | {"world_size": 3}, "passed"),
     ],
 )
 def test_the_verdict_is_the_same_as_here(cluster, op, candidate, options, status):
@@ -91,7 +91,7 @@ def test_the_command_line_takes_a_cluster(cluster, capsys):
 
 
 def test_a_cell_and_a_file_that_the_nodes_lack_get_there(cluster, tmp_path, capsys):
-    (tmp_path / "mine.py").write_text(SOUND + "print('loaded there')\n")
+    (tmp_path / "mine.py").write_text(CORRECT + "print('loaded there')\n")
     (tmp_path / "sibling.py").write_text("SLOPE = 1.702\n")
     snapshot = freeze(f"{tmp_path}/mine.py:mine")
     shutil.rmtree(tmp_path)
@@ -129,7 +129,7 @@ def test_cancel_stops_the_job_and_frees_the_node(cluster):
         workbench.check(
             "quick_gelu", hangs, on_result=lambda _: cancel.set(), cancel=cancel, **options
         )
-    assert workbench.check("quick_gelu", sound, **options).passed
+    assert workbench.check("quick_gelu", correct, **options).passed
 
 
 def test_leaving_ray_during_a_job_starts_no_cluster(cluster):
@@ -137,13 +137,13 @@ def test_leaving_ray_during_a_job_starts_no_cluster(cluster):
     options = FEW | {"cluster": cluster.address}
     report = workbench.check("quick_gelu", hangs, on_result=lambda _: ray.shutdown(), **options)
     assert "Ray was shut down" in report.reason and not ray.is_initialized()
-    assert workbench.check("quick_gelu", sound, **options).passed
+    assert workbench.check("quick_gelu", correct, **options).passed
 
 
 def test_a_debugger_reads_from_here(cluster, monkeypatch, capsys):
     def stops(x):
         breakpoint()
-        return sound(x)
+        return correct(x)
 
     lines = iter(["p len(x) * 111", "c"])
     monkeypatch.setattr("builtins.input", lambda: next(lines))
@@ -160,7 +160,7 @@ def test_a_timing_has_its_node_to_itself(cluster):
 
     workbench.shutdown()
     options = {"cases": "rows=4", "dtypes": "fp32", "peers": "eager", "on_result": look}
-    assert workbench.bench("quick_gelu", sound, cluster=cluster.address, **options).passed
+    assert workbench.bench("quick_gelu", correct, cluster=cluster.address, **options).passed
     assert free[0] <= ray.cluster_resources()["CPU"] - 1
 
 
@@ -187,7 +187,7 @@ def test_a_sweep_fans_out_and_survives_a_node_killed_half_way(cluster):
 
     kill, finish = replacing_the_second_node(cluster, both_have_worked)
     options = {"cases": cases, "dtypes": "fp32", "peers": "eager", "on_result": kill}
-    report = workbench.bench("quick_gelu", sound, cluster=cluster.address, **options)
+    report = workbench.bench("quick_gelu", correct, cluster=cluster.address, **options)
     finish()
     assert report.passed and [str(cell.case) for cell in report.cells] == cases
     assert all(cell.outcome for cell in report.cells) and "several devices" in str(report)
@@ -245,7 +245,9 @@ def test_a_busy_node_is_passed_over_and_an_idle_one_is_given_back(cluster, monke
         time.sleep(1)  # Ray has yet to notice a node that an earlier test killed.
     first = seats[0].node_id
     with held_by_other_work(cluster, first):
-        report = workbench.check("quick_gelu", sound, target="cpu", cluster=cluster.address, **FEW)
+        report = workbench.check(
+            "quick_gelu", correct, target="cpu", cluster=cluster.address, **FEW
+        )
         assert report.passed and not first.startswith(node_of(report.ran_on))
         ray = connect(cluster.address)
         assert ray.get(ray.remote(num_cpus=1)(lambda: "free").remote(), timeout=60) == "free"
@@ -254,7 +256,7 @@ def test_a_busy_node_is_passed_over_and_an_idle_one_is_given_back(cluster, monke
 def test_a_check_whose_node_dies_starts_again_on_another(cluster):
     def slow(x):
         time.sleep(0.3)
-        return sound(x)
+        return correct(x)
 
     seen = []
     with held_by_other_work(cluster, cluster.head_id) as free_the_head:

@@ -18,33 +18,33 @@ from workbench.candidates.capture import freeze
 from workbench.workers import scratch
 
 
-def sound(x):
+def correct(x):
     return x * torch.sigmoid(1.702 * x)
 
 
 def segfaults(x):
-    return ctypes.string_at(0) if len(x) == 2 else sound(x)
+    return ctypes.string_at(0) if len(x) == 2 else correct(x)
 
 
 def hangs(x):
     while len(x) == 2:
         pass
-    return sound(x)
+    return correct(x)
 
 
 def exits(x):
-    return os._exit(3) if len(x) == 2 else sound(x)
+    return os._exit(3) if len(x) == 2 else correct(x)
 
 
 def asks_to_exit(x):
-    return sys.exit() if len(x) == 2 else sound(x)
+    return sys.exit() if len(x) == 2 else correct(x)
 
 
 def hoards(x):
     hoard = []
     while len(x) == 2:
         hoard.append(torch.ones(2**24))
-    return sound(x)
+    return correct(x)
 
 
 def check(candidate, **options):
@@ -93,7 +93,7 @@ def test_a_lost_worker_costs_one_result(candidate, kind, words, monkeypatch, sma
     assert [result.status for result in report.results] == ["passed", "failed"]
     assert (report.failure.first.kind, report.failure.first.case["rows"]) == (kind, 2)
     assert words in report.failure.first.detail
-    assert check(sound).passed
+    assert check(correct).passed
 
 
 def test_prints_and_tracebacks_reach_the_user(capsys):
@@ -108,22 +108,22 @@ def test_prints_and_tracebacks_reach_the_user(capsys):
     )
 
 
-def test_a_candidates_global_settings_spoil_nothing_else():
+def test_a_candidates_global_settings_reach_nothing_else():
     def meddles(x):
-        out = sound(x)
+        out = correct(x)
         torch.set_default_dtype(torch.bfloat16)
         torch.set_num_threads(1)
         return out
 
-    before = check(sound).ran_on
+    before = check(correct).ran_on
     assert check(meddles, cases=["rows=71", "rows=72"]).passed
-    assert check(sound).ran_on == before
-    assert check(lambda x: sound(x) if torch.get_default_dtype() == torch.float32 else None).passed
+    assert check(correct).ran_on == before
+    assert check(lambda x: correct(x).to(torch.get_default_dtype())).passed
 
 
 def test_an_interrupt_stops_the_job(tmp_path):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    check(sound)
+    check(correct)
 
     def interrupt(_):
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -135,7 +135,7 @@ def test_an_interrupt_stops_the_job(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         check(says_who_hangs, timeout=60, on_result=interrupt)
     assert have_ended([p for p in workers() if p.pid == int((tmp_path / "pid").read_text())])
-    assert check(sound).passed
+    assert check(correct).passed
 
 
 @pytest.mark.external
@@ -161,11 +161,11 @@ def test_two_hundred_jobs_with_a_quarter_lost():
     workbench.shutdown()
     us = psutil.Process()
     others = set(us.children(recursive=True))
-    check(sound)
+    check(correct)
     template = workers()[0]
     before = us.num_fds(), us.memory_info().rss, template.memory_info().rss, template.num_fds()
     for job in range(200):
-        candidate = (segfaults, hangs, exits)[job // 4 % 3] if job % 4 == 0 else sound
+        candidate = (segfaults, hangs, exits)[job // 4 % 3] if job % 4 == 0 else correct
         assert check(candidate, timeout=0.5).status == ("passed" if job % 4 else "failed")
     time.sleep(1)
     assert len(set(us.children(recursive=True)) - others) == 3  # Template, worker and spare.
@@ -217,5 +217,5 @@ def test_a_new_worker_removes_only_abandoned_scratch_folders(tmp_path, monkeypat
 )
 def test_a_cluster_is_only_ever_an_address(cluster, words):
     with pytest.raises(workbench.UsageError, match=words):
-        check(sound, cluster=cluster)
+        check(correct, cluster=cluster)
     assert "ray" not in sys.modules or not sys.modules["ray"].is_initialized()
