@@ -7,6 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
+import workbench.jobs.bench.loop
+import workbench.jobs.check.loop
+import workbench.jobs.diff.tiles  # noqa: F401
 from workbench.cases.layouts import place_inputs
 from workbench.core.case import DTYPES
 from workbench.jobs.check.kernel_loader import op_problem

@@ -66,10 +66,9 @@ class _Template:
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def run(self) -> None:
+        watched = [self._lifeline, self._woken, self._listening.fileno()]
         while True:
-            ready = select.select([self._lifeline, self._woken, self._listening.fileno()], [], [])[
-                0
-            ]
+            ready = select.select(watched, [], [])[0]
             if self._lifeline in ready:
                 return
             if self._woken in ready:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numba import types
 from numba.core.ccallback import CFunc
-from numba.extending import overload, register_jitable
+from numba.extending import register_jitable
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -34,16 +34,9 @@ _TYPES = {int: types.int64, float: types.float64, bool: types.boolean}
 _alive: list[Any] = []
 _OPTIONS = {"error_model": "numpy"}
 _as_kernel = partial(CFunc, sig=((types.int64,) * 3, types.void), locals={}, options=_OPTIONS)
-
-
-def inlined(function: Callable[..., Any]) -> Any:
-    """Compiled for each constant that it is given, such as a format, and inlined by LLVM.
-
-    Numba's own inliner gives code that is no faster, and takes up to twice as long.
-    """
-    options = {"forceinline": True, "no_cfunc_wrapper": True, **_OPTIONS}
-    overload(function, options, strict=False, prefer_literal=True)(lambda *_: function)
-    return function
+# Inlined before types are inferred, so that a format stays a constant inside it. Leaving that to
+# LLVM compiles sooner, but makes attention 6% slower.
+inlined = numba.njit(inline="always")
 
 
 def _cached(make: Callable[..., Any], function: Any, variant: str = "") -> Any:
