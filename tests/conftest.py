@@ -19,6 +19,10 @@ def pytest_configure():
     gc.set_threshold(50_000)  # At the default, a sixth of an import or a compilation goes to it.
 
 
+def pytest_collection_finish():
+    gc.freeze()  # IPython collects whenever a shell is reset, and would visit all that is imported.
+
+
 @pytest.fixture(autouse=True)
 def _no_settings_from_outside(monkeypatch, tmp_path):
     for name in ("WORKBENCH_TARGET", "WORKBENCH_SEED", "WORKBENCH_MEMORY_GB"):

@@ -49,6 +49,8 @@ def _be_a_rank(function, rank, size, timeout, folder):
 
 
 def _serve():
+    import torch.distributed.tensor  # noqa: F401  # Or `assert_close` would, in every rank.
+
     import layerops.collectives.implementations  # noqa: F401
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,7 +73,7 @@ def wrong_elements(output: Tensor, tolerance: Tolerance, allowed: float) -> Tens
 
 
 def index_of(flat: int, shape: torch.Size) -> list[int]:
-    return [int(at) for at in torch.unravel_index(torch.tensor(flat), shape)] if shape else []
+    return [*map(int, np.unravel_index(flat, shape))]  # torch's takes a second to import SymPy.
 
 
 def _worst_element(

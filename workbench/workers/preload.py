@@ -30,11 +30,11 @@ _HEAP_BYTES = 31 * 2**20
 _known: set[str] = set()
 
 
-def start() -> None:
+def start(names: Iterable[str]) -> None:
     """Once the template has imported our own code."""
     # Once glibc has freed a block this large, it reuses smaller ones, as in any long-lived process.
     bytes(_HEAP_BYTES)
-    _known.update(sys.modules)
+    load(names)
 
 
 def load(names: Iterable[str]) -> None:

@@ -41,8 +41,9 @@ class Template:
         self.activity = ActivityFile(self._scratch)
         start = f"{warm_up.__module__}:{warm_up.__qualname__}"
         how = start if environment.can_fork(target) else template.SPAWN
+        at_once = ["workbench.devices.fake_gpu"] if target.chip else []  # Or each fork would.
         self._process = subprocess.Popen(
-            template.command("template", *inherited, how),
+            template.command("template", *inherited, how, *at_once),
             pass_fds=inherited,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -146,7 +146,7 @@ def main(role: str, *words: str) -> None:
         import workbench.workers.worker  # noqa: F401
 
         pkgutil.resolve_name(words[3])()
-        preload.start()
+        preload.start(words[4:])
     _Template(listening, requests, lifeline, spawns).run()
 
 
