@@ -23,6 +23,10 @@ def pytest_collection_finish():
     gc.freeze()  # IPython collects whenever a shell is reset, and would visit all that is imported.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings report leaks at exit.
+
+
 @pytest.fixture(autouse=True)
 def _no_settings_from_outside(monkeypatch, tmp_path):
     for name in ("WORKBENCH_TARGET", "WORKBENCH_SEED", "WORKBENCH_MEMORY_GB"):
