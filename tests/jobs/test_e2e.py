@@ -213,6 +213,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 hub = http.server.HTTPServer(("127.0.0.1", 0), Hub)
 threading.Thread(target=hub.serve_forever, daemon=True).start()
 os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{hub.server_port}"
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "10"  # Whatever the machine has set.
 for name in ("some/gated", "some/missing"):
     print(workbench.e2e(name, target="cpu").reason)
 """

@@ -1,6 +1,6 @@
 """The GPUs that can be faked, with their published limits and peak rates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -41,4 +41,4 @@ class CompiledKernel:
     spilled_bytes: int
     shared_bytes: int
     warps: int
-    ir: dict[str, str]
+    ir: dict[str, str] = field(repr=False)

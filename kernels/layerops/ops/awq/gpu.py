@@ -182,7 +182,8 @@ def _settings(rows: int, group: int, itemsize: int, device: int) -> tuple[int, .
     stages = 3 if chip(device).has_deep_pipelines else 2
     if rows > 32:  # Each block of rows unpacks the whole weight again.
         return 64, 128, power_of_two(group, 32, 64), 4, stages, 1
-    return 8 if rows <= 8 else 16, 256, power_of_two(group, 32, 128), 4, stages, 2
+    is_narrow = rows <= 8 and not torch.version.hip  # On AMD's matrix cores, 8 rows spill.
+    return 8 if is_narrow else 16, 256, power_of_two(group, 32, 128), 4, stages, 2
 
 
 def awq_gemm(
